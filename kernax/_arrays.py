@@ -1,0 +1,121 @@
+"""Array plumbing that serves concrete and traced data alike.
+
+Concrete data is shaped with NumPy, because every eager JAX operation compiles for each new shape.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy or JAX array, or a number."""
+Rows: TypeAlias = Any
+"""An array, or a pytree of arrays, with one data point for each entry of the leading axis."""
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def compiled(*static_names: str, donate: tuple[str, ...] = ()) -> Callable[[Function], Function]:
+    """`jax.jit`, with every product at full precision: a GPU's default of TF32 ruins distances."""
+
+    def decorate(function: Function) -> Any:
+        @functools.wraps(function)
+        def precise(*args: Any, **kwargs: Any) -> Any:
+            with jax.default_matmul_precision("highest"):
+                return function(*args, **kwargs)
+
+        return jax.jit(precise, static_argnames=static_names, donate_argnames=donate)
+
+    return decorate
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether the values are out of Python's reach. Under `jit`, even work on constants is."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((trees, _unchanged(False))))
+
+
+_unchanged = jax.jit(lambda value: value)
+
+
+def namespace(*trees: Any) -> ModuleType:
+    """The array library to shape `trees` with."""
+    return jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees)) else np
+
+
+def on_host(tree: Any) -> Any:
+    """Turn every leaf that is not traced into a NumPy array, leaving Python's numbers as they are."""
+    return jax.tree.map(
+        lambda leaf: leaf if type(leaf) in (int, float) else namespace(leaf).asarray(leaf), tree
+    )
+
+
+def widest_float() -> np.dtype:
+    """float64 where JAX allows it at present, otherwise float32."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def is_float(array: Array) -> bool:
+    return jnp.issubdtype(getattr(array, "dtype", type(array)), jnp.floating)
+
+
+def cast(tree: Any, dtype: np.dtype) -> Any:
+    """Give real numbers and arrays of them one dtype. Integer arrays may be indices, so they stay."""
+
+    def convert(leaf: Array) -> Array:
+        return namespace(leaf).asarray(leaf, dtype) if type(leaf) is int or is_float(leaf) else leaf
+
+    return jax.tree.map(convert, tree)
+
+
+def count_rows(rows: Rows) -> int:
+    return jax.tree.leaves(rows)[0].shape[0]
+
+
+def take(rows: Rows, index: Array) -> Rows:
+    return jax.tree.map(lambda leaf: namespace(leaf, index).take(leaf, index, axis=0, mode="clip"), rows)
+
+
+def bucket(size: int, at_least: int = 72) -> int:
+    """The buffer length for `size` rows, so that nearby sizes share one compiled program.
+
+    Lengths are 9·2ᵏ, which keeps their boundaries away from the round sizes that people choose.
+    Past 4,608, where padding costs more than compiling, the halfway points are used too.
+    """
+    length = at_least
+    while length < size:
+        length *= 2
+    return length * 3 // 4 if length > 4608 and length * 3 // 4 >= size else length
+
+
+def pad(array: Array, length: int) -> Array:
+    """Extend the leading axis to `length` with zeros."""
+    return namespace(array).pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))
+
+
+def tile_length(length: int, at_most: int) -> int:
+    """The longest tile that divides a buffer evenly."""
+    return next(length // n for n in range(-(-length // max(at_most, 1)), length + 1) if length % n == 0)
+
+
+def fixed_noise(*shape: int) -> np.ndarray:
+    """Standard normal constants. Rows are shuffled before a solver sees them, so it needs no key."""
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Zeros that JAX's CPU backend adopts without a copy. Pages never written take no memory."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def chunks(n_rows: int, row_length: int, entries: int = 2**17) -> list[slice]:
+    """Runs of rows for NumPy to work on in turn; by default, short enough to stay in the cache."""
+    step = max(1, entries // max(row_length, 1))
+    return [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]

@@ -1,0 +1,44 @@
+"""Checks on hyperparameters and data. A traced value cannot be inspected, so it passes."""
+
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from kernax._arrays import Array, Rows
+
+
+def require(name: str, value: Array, holds: Callable[[np.ndarray], Array], requirement: str) -> None:
+    """Raise a ValueError that shows the first entry of `value` for which `holds` is false."""
+    if isinstance(value, jax.core.Tracer):
+        return
+    values = np.asarray(value)
+    if values.dtype.kind not in "biufV":  # V is bfloat16
+        raise ValueError(f"{name} must be {requirement}, but is {reprlib.repr(value)}.")
+    wrong = ~np.asarray(holds(values))
+    if wrong.any():
+        verb = "contains" if values.ndim else "is"
+        raise ValueError(f"{name} must be {requirement}, but {verb} {values[wrong][0]}.")
+
+
+def require_non_negative(name: str, value: Array) -> None:
+    require(name, value, lambda v: np.isfinite(v) & (v >= 0), "finite and at least 0")
+
+
+def require_positive(name: str, value: Array) -> None:
+    require(name, value, lambda v: v > 0, "greater than 0")
+
+
+def require_rows(name: str, rows: Rows) -> None:
+    """Rows must be finite, and agree on how many of them there are."""
+    leaves: list[Any] = jax.tree.leaves(rows)
+    if not leaves or any(np.ndim(leaf) == 0 for leaf in leaves):
+        raise ValueError(f"{name} must be an array, or a pytree of arrays, with one row for each point.")
+    if len({len(leaf) for leaf in leaves}) > 1:
+        raise ValueError(f"The arrays in {name} differ in length: {[len(leaf) for leaf in leaves]}.")
+    if not len(leaves[0]):
+        raise ValueError(f"{name} has no rows.")
+    for leaf in leaves:
+        require(name, leaf, np.isfinite, "finite numbers (drop or impute missing values)")

@@ -1,0 +1,152 @@
+"""Kernels that are a function of Euclidean inner products, so that a block is one matrix product."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from kernax._arrays import Array, namespace
+from kernax._checks import require
+from kernax._pytree import static
+from kernax.kernels.base import StationaryKernel, VectorKernel
+from kernax.kernels.featurewise import reduce_features
+
+
+class EuclideanKernel(VectorKernel):
+    """An elementwise `formula` of the inner products ⟨x, z⟩ = Σ_f metric_f x_f z_f."""
+
+    @property
+    def metric(self) -> Array:
+        return getattr(self, "gamma", 1.0)
+
+    def formula(self, xz: Array, xx: Array, zz: Array) -> Array:
+        raise NotImplementedError
+
+    def __call__(self, X: Array, Z: Array) -> Array:
+        weighted = Z * self.metric
+        xz = jnp.matmul(X, weighted.T, precision="highest")
+        return self.formula(xz, jnp.sum(X * self.metric * X, 1)[:, None], jnp.sum(weighted * Z, 1))
+
+    @property
+    def has_product_form(self) -> bool:
+        return np.ndim(self.metric) == 0
+
+    def from_products(self, xz: Array, xx: Array, zz: Array) -> Array:
+        return self.formula(self.metric * xz, self.metric * xx, self.metric * zz)
+
+
+class Linear(EuclideanKernel):
+    """⟨x, z⟩."""
+
+    def formula(self, xz: Array, xx: Array, zz: Array) -> Array:
+        return xz
+
+
+class Polynomial(EuclideanKernel):
+    """(γ⟨x, z⟩ + coef0)^degree."""
+
+    gamma: Array = 1.0
+    degree: float = static(default=3)
+    coef0: Array = 1.0
+
+    def formula(self, xz: Array, xx: Array, zz: Array) -> Array:
+        return (xz + self.coef0) ** (int(self.degree) if self.degree % 1 == 0 else self.degree)
+
+    @property
+    def positive_definite(self) -> bool | None:
+        if self.degree % 1:
+            return False
+        return None if namespace(self.coef0) is jnp else bool(self.coef0 >= 0)
+
+
+class Sigmoid(EuclideanKernel):
+    """tanh(γ⟨x, z⟩ + coef0), which is indefinite in general."""
+
+    gamma: Array = 1.0
+    coef0: Array = 1.0
+
+    def formula(self, xz: Array, xx: Array, zz: Array) -> Array:
+        return jnp.tanh(xz + self.coef0)
+
+    @property
+    def positive_definite(self) -> bool | None:
+        return False
+
+
+class Cosine(EuclideanKernel):
+    """⟨x, z⟩ / (‖x‖ ‖z‖), and 0 for a row of zeros."""
+
+    def formula(self, xz: Array, xx: Array, zz: Array) -> Array:
+        return xz * jnp.where(xx > 0, xx, 1) ** -0.5 * jnp.where(zz > 0, zz, 1) ** -0.5
+
+
+class DistanceKernel(EuclideanKernel, StationaryKernel):
+    """An elementwise `profile` of the squared distance."""
+
+    def profile(self, squared: Array) -> Array:
+        raise NotImplementedError
+
+    def formula(self, xz: Array, xx: Array, zz: Array) -> Array:
+        return self.profile(jnp.maximum(xx + zz - 2 * xz, 0))
+
+
+class RBF(DistanceKernel):
+    """exp(−γ‖x − z‖²), or exp(−Σ_f γ_f (x_f − z_f)²) with a γ for each feature.
+
+    >>> round(RBF(gamma=0.5)(jnp.zeros((1, 2)), jnp.ones((1, 2))).item(), 3)
+    0.368
+    """
+
+    gamma: Array = 1.0
+
+    def profile(self, squared: Array) -> Array:
+        return jnp.exp(-squared)
+
+
+def _root(squared: Array) -> Array:
+    """The square root, with gradient 0 at 0, where the distance does not depend on γ."""
+    return jnp.where(squared > 0, jnp.sqrt(jnp.where(squared > 0, squared, 1)), 0)
+
+
+class Exponential(DistanceKernel):
+    """exp(−γ‖x − z‖₂), which some textbooks call the Laplacian RBF."""
+
+    gamma: Array = 1.0
+
+    @property
+    def metric(self) -> Array:
+        return self.gamma**2
+
+    def profile(self, squared: Array) -> Array:
+        return jnp.exp(-_root(squared))
+
+    # The root magnifies rounding near zero: an error of 1e-6 in the square becomes one of 1e-3.
+    # With few features near pairs are common, and exact differences cheap. With many, the near
+    # pairs are repeats, whose distance is rounded to zero.
+    def __call__(self, X: Array, Z: Array) -> Array:
+        if X.shape[1] > 16:
+            return super().__call__(X, Z)
+        return self.profile(reduce_features(lambda x, z, gamma: (gamma * (x - z)) ** 2, X, Z, self.gamma))
+
+    def formula(self, xz: Array, xx: Array, zz: Array) -> Array:
+        is_repeat = 2 * xz >= (xx + zz) * (1 - 8 * jnp.finfo(xz.dtype).eps)
+        return jnp.where(is_repeat, 1, super().formula(xz, xx, zz))
+
+
+class Matern(DistanceKernel):
+    """The Matérn kernel with length scale 1/γ and smoothness ν = 1.5 or 2.5.
+
+    With r = √(2ν) γ‖x − z‖₂, it is (1 + r) exp(−r) or (1 + r + r²/3) exp(−r).
+    """
+
+    gamma: Array = 1.0
+    nu: float = static(default=1.5)
+
+    def __post_init__(self) -> None:
+        require("nu", self.nu, lambda nu: np.isin(nu, (1.5, 2.5)), "1.5 or 2.5 (for 0.5 use Exponential)")
+
+    @property
+    def metric(self) -> Array:
+        return 2 * self.nu * self.gamma**2
+
+    def profile(self, squared: Array) -> Array:
+        r = _root(squared)
+        return (1 + r + (squared / 3 if self.nu == 2.5 else 0)) * jnp.exp(-r)

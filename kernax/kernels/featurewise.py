@@ -1,0 +1,97 @@
+"""Kernels that add or multiply one term for each feature."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+
+from kernax._arrays import Array
+from kernax._checks import require, require_non_negative
+from kernax._pytree import static
+from kernax.kernels.base import StationaryKernel, VectorKernel
+
+
+def reduce_features(
+    term: Callable[[Array, Array, Array], Array], X: Array, Z: Array, gamma: Array, multiply: bool = False
+) -> Array:
+    """Σ_f or Π_f of term(x_f, z_f, γ_f) for every pair of rows, with no rows × rows × features array."""
+    dtype = jnp.result_type(X, Z, gamma, float)
+    features = (X.T.astype(dtype), Z.T.astype(dtype), jnp.broadcast_to(gamma, X.shape[1:]).astype(dtype))
+
+    def include(total: Array, feature: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        value = term(feature[0][:, None], feature[1], feature[2])
+        return (total * value if multiply else total + value), None
+
+    # Unrolling fuses many features into one pass over the block.
+    return lax.scan(include, jnp.full((len(X), len(Z)), multiply, dtype), features, unroll=16)[0]
+
+
+class Laplacian(StationaryKernel):
+    """exp(−γ‖x − z‖₁), as in scikit-learn."""
+
+    gamma: Array = 1.0
+
+    def __call__(self, X: Array, Z: Array) -> Array:
+        return jnp.exp(-reduce_features(lambda x, z, gamma: gamma * jnp.abs(x - z), X, Z, self.gamma))
+
+
+class BSpline(StationaryKernel):
+    """Π_f B(γ(x_f − z_f)) / B(0), where B is the centred B-spline of an odd degree.
+
+    It is zero once any feature differs by (degree + 1) / 2γ.
+    """
+
+    gamma: Array = 1.0
+    degree: int = static(default=3)
+
+    def __post_init__(self) -> None:
+        # Even degrees are indefinite, and past 15 the alternating sum below loses float32's digits.
+        require(
+            "A B-spline's degree", self.degree, lambda n: (n % 2 == 1) & (n > 0) & (n < 16), "odd, 1 to 15"
+        )
+
+    def _spline(self, t: Array) -> Array:
+        degree = int(self.degree)
+        radius = (degree + 1) // 2
+        return sum(
+            float((-1) ** j * math.comb(degree + 1, j)) * jnp.maximum(radius - j - jnp.abs(t), 0) ** degree
+            for j in range(radius)
+        )
+
+    def __call__(self, X: Array, Z: Array) -> Array:
+        def factor(x: Array, z: Array, gamma: Array) -> Array:
+            return self._spline(gamma * (x - z)) / self._spline(0.0)
+
+        return reduce_features(factor, X, Z, self.gamma, multiply=True)
+
+
+class AdditiveChi2(VectorKernel):
+    """−γ Σ_f (x_f − z_f)² / (x_f + z_f) on non-negative features. It is indefinite."""
+
+    gamma: Array = 1.0
+
+    def __call__(self, X: Array, Z: Array) -> Array:
+        def term(x: Array, z: Array, gamma: Array) -> Array:
+            return gamma * (x - z) ** 2 / jnp.where(x + z > 0, x + z, 1)
+
+        return -reduce_features(term, X, Z, self.gamma)
+
+    def validate(self, X: Array) -> None:
+        super().validate(X)
+        require_non_negative("With a χ² kernel, X", X)
+
+    @property
+    def positive_definite(self) -> bool | None:
+        return False
+
+
+class Chi2(AdditiveChi2):
+    """exp(−γ Σ_f (x_f − z_f)² / (x_f + z_f)), for histograms and other non-negative features."""
+
+    def __call__(self, X: Array, Z: Array) -> Array:
+        return jnp.exp(super().__call__(X, Z))
+
+    @property
+    def positive_definite(self) -> bool | None:
+        return True

@@ -1,0 +1,1 @@
+"""The only code that forms kernel values in bulk. Solvers see it through `KernelMatrix`."""

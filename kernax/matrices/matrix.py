@@ -1,0 +1,145 @@
+"""The kernel matrix as solvers see it: blocks, a diagonal, and products taken tile by tile."""
+
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kernax._arrays import Array, Rows, cast, count_rows, take, tile_length
+from kernax._pytree import PyTree, static
+from kernax.kernels import Kernel
+
+# Smaller tiles spend their time waking threads, and larger ones fall out of the cache.
+TILE_ENTRIES = 4608 * 288
+TILE_ROWS = 4608
+
+
+class Selection(NamedTuple):
+    """The first `size` entries of `index`. The rest pad it to a fixed length, and name real rows."""
+
+    index: Array
+    size: Array
+
+    @classmethod
+    def first(cls, size: Array, length: int) -> Self:
+        return cls(jnp.minimum(jnp.arange(length, dtype=jnp.int32), size - 1).astype(jnp.int32), size)
+
+    @property
+    def mask(self) -> Array:
+        return jnp.arange(len(self.index)) < self.size
+
+
+class KernelMatrix(PyTree):
+    """k(x, z) between the first `n_rows` of X and the first `n_columns` of Z.
+
+    X and Z are padded buffers and the sizes are run-time values, so one program serves many sizes.
+    """
+
+    kernel: Kernel
+    X: Rows
+    Z: Rows
+    n_rows: Array
+    n_columns: Array
+    dtype: np.dtype = static()
+    entry_error: Array = 0.0
+    """The typical rounding error of an entry."""
+
+    is_stored: ClassVar[bool] = False
+
+    @property
+    def rows(self) -> Selection:
+        return Selection.first(self.n_rows, count_rows(self.X))
+
+    @property
+    def columns(self) -> Selection:
+        return Selection.first(self.n_columns, count_rows(self.Z))
+
+    def block(self, rows: Array, columns: Array) -> Array:
+        return self._evaluate(take(self.X, rows), take(self.Z, columns))
+
+    def strip(self, rows: Array) -> Array:
+        """The block of these rows against every column."""
+        return self.block(rows, self.columns.index)
+
+    def diagonal(self, rows: Array) -> Array:
+        """k(x, x) for some rows of X."""
+        return self.kernel.diagonal(take(self.X, rows)).astype(self.dtype)
+
+    def between_columns(self) -> "KernelMatrix":
+        """The matrix of Z against itself."""
+        return self.replace(X=self.Z, n_rows=self.n_columns)
+
+    def astype(self, dtype: np.dtype) -> "KernelMatrix":
+        kernel, X, Z = cast((self.kernel, self.X, self.Z), dtype)
+        return self.replace(kernel=kernel, X=X, Z=Z, dtype=dtype)
+
+    def product(self, V: Array, rows: Selection | None = None, columns: Selection | None = None) -> Array:
+        """K[rows, columns] @ V, summed over tiles in V's dtype. Padding rows hold arbitrary values.
+
+        Derivatives recompute each tile, so they too need only a tile's memory.
+        """
+        rows, columns = rows or self.rows, columns or self.columns
+        height = tile_length(len(rows.index), TILE_ROWS)
+        width = tile_length(len(columns.index), TILE_ENTRIES // height)
+        vectors = jnp.where(columns.mask[:, None], V, 0).astype(self.dtype)
+        column_tiles = split((take(self.Z, columns.index), vectors), width)
+        zeros = jnp.zeros((height, V.shape[1]), V.dtype)
+
+        def strip(_: Array, index: Array) -> Array:
+            x = take(self.X, index)
+
+            def add_tile(total: Array, tile: tuple[Rows, Array]) -> Array:
+                return total + times(self._evaluate(x, tile[0]), tile[1])
+
+            return walk(add_tile, zeros, column_tiles, columns.size)[0]
+
+        strips = walk(strip, zeros, split(rows.index, height), rows.size, keep=True)[1]
+        return strips.reshape(len(rows.index), -1)
+
+    def _evaluate(self, x: Rows, z: Rows) -> Array:
+        block = jnp.asarray(self.kernel(x, z), self.dtype)
+        if block.shape != (expected := (count_rows(x), count_rows(z))):
+            raise ValueError(
+                f"{type(self.kernel).__name__} returned shape {block.shape} where {expected} was due. "
+                "A kernel maps two batches of rows to the matrix of all their pairs."
+            )
+        return block
+
+
+def rounding(entry_error: Array, coef: Array) -> Array:
+    """For each column of `coef`, about the worst rounding error in its product with a matrix."""
+    return 3 * entry_error * (coef**2).sum(0) ** 0.5
+
+
+def times(block: Array, V: Array) -> Array:
+    """block @ V. A single column is written as a sum, which XLA fuses with the making of the block."""
+    return jnp.sum(block * V[:, 0], axis=1, keepdims=True) if V.shape[1] == 1 else block @ V
+
+
+def split(rows: Rows, length: int) -> Rows:
+    """Cut the leading axis into tiles."""
+    return jax.tree.map(lambda leaf: leaf.reshape(len(leaf) // length, length, *leaf.shape[1:]), rows)
+
+
+def walk(
+    visit: Callable[[Array, Rows], Array], start: Array, tiles: Rows, size: Array, keep: bool = False
+) -> tuple[Array, Array]:
+    """Fold `visit` over the tiles that hold the first `size` rows; `keep` stacks every result too.
+
+    A scan that skips the padding is differentiable, which a loop with a run-time length is not.
+    """
+    n_tiles, length = jax.tree.leaves(tiles)[0].shape[:2]
+
+    @jax.checkpoint
+    def step(carry: Array, offset_and_tile: tuple[Array, Rows]) -> tuple[Array, Array]:
+        offset, tile = offset_and_tile
+        carry = lax.cond(offset < size, visit, lambda carry, _: carry, carry, tile)
+        return carry, carry if keep else None
+
+    if n_tiles == 1:
+        result = visit(start, jax.tree.map(lambda leaf: leaf[0], tiles))
+        return result, result[None]
+    return lax.scan(step, start, (jnp.arange(n_tiles) * length, tiles))

@@ -1,0 +1,45 @@
+"""How much memory a fit may use."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import jax
+
+MEGABYTE = 2**20
+_UNITS = {"kb": 2**10, "mb": 2**20, "gb": 2**30, "tb": 2**40}
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def budget_in_bytes(budget: float | str | None) -> int:
+    """Read a budget given in megabytes or as text such as "2GB". None is half of what there is."""
+    if budget is None:
+        return _device_memory() // 2
+    if not isinstance(budget, str) and 0 < budget < float("inf"):
+        return int(budget * MEGABYTE)
+    if parts := re.fullmatch(r"(\d+\.?\d*) ?([kmgt]b)", str(budget).lower()):
+        return int(float(parts[1]) * _UNITS[parts[2]])
+    raise ValueError(f"memory_budget must be a number of megabytes or text such as '2GB', but is {budget!r}.")
+
+
+def _device_memory() -> int:
+    if statistics := jax.local_devices()[0].memory_stats():
+        return statistics["bytes_limit"] - statistics["bytes_in_use"]
+    if not hasattr(os, "sysconf"):
+        return 8 * _UNITS["gb"]  # Windows does not say; this suits a small laptop
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # not in a container, or no limit is set
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def require_memory(needed: float, budget: int, job: str, remedy: str) -> None:
+    """Refuse a job that cannot fit, before it starts."""
+    if needed > budget:
+        megabytes = int(needed / MEGABYTE) + 1
+        raise MemoryError(
+            f"{job} needs {megabytes:,} MB, but the memory budget is {budget / MEGABYTE:,.0f} MB. "
+            f"Set memory_budget={megabytes} or more, or {remedy}."
+        )

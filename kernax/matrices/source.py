@@ -1,0 +1,192 @@
+"""A training set's kernel matrix before its precision is chosen. Every kind of input enters here."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from kernax._arrays import (
+    Array,
+    Rows,
+    aligned_zeros,
+    bucket,
+    cast,
+    chunks,
+    compiled,
+    count_rows,
+    is_float,
+    is_traced,
+    namespace,
+    take,
+    widest_float,
+)
+from kernax.kernels import Kernel
+from kernax.matrices.buffers import find_origin, to_buffer
+from kernax.matrices.matrix import KernelMatrix, rounding
+from kernax.matrices.memory import require_memory
+from kernax.matrices.sparse import is_wide, split_features
+from kernax.matrices.stored import StoredMatrix
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+# Up to this many rows float64 costs less than finding out whether float32 would do.
+FLOAT64_ROWS = 1152
+PROBE_ROWS = 144
+
+
+class EntryErrors(NamedTuple):
+    typical: Array
+    worst: Array
+    largest_entry: Array
+
+
+NOT_WORTH_TRYING = EntryErrors(np.inf, np.inf, 0.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """`kernel` on `rows[index]`. Solvers number the rows by their place in `index`."""
+
+    kernel: Kernel
+    rows: Rows
+    index: Array
+    budget: int
+    keep_alive: Any = None
+    is_traced: bool = False
+    """Whether any part of the fit is traced, which rules out decisions on the host."""
+    shift: Array | None = None
+    """A point to subtract from the rows, in place of the one that the kernel allows."""
+
+    @classmethod
+    def of(cls, kernel: Kernel, X: Rows, index: Array, budget: int) -> "Source":
+        """The source for dense, pytree or canonical sparse rows."""
+        if not sparse.issparse(X):
+            return cls(kernel, X, index, budget)
+        if not is_wide(kernel, X, budget):
+            return cls(kernel, X.toarray(), index, budget)
+        split_kernel, rows, function = split_features(kernel, X, budget)
+        return cls(split_kernel, rows, index, budget, function)
+
+    @property
+    def size(self) -> int:
+        return len(self.index)
+
+    @property
+    def widest_dtype(self) -> np.dtype:
+        """A trace follows the dtype of its input. Otherwise, precision is ours to choose."""
+        return float_dtype(self.kernel, self.rows) if self.is_traced else widest_float()
+
+    @functools.cached_property
+    def origin(self) -> Array | None:
+        return find_origin(self.kernel, self.rows) if self.shift is None else self.shift
+
+    def select(self, positions: Array) -> Self:
+        return dataclasses.replace(self, index=take(self.index, positions))
+
+    def matrix(self, dtype: np.dtype, centers: Array | None = None) -> KernelMatrix:
+        """The rows in use against themselves, or against `rows[centers]`."""
+        origin = self.origin
+        X = to_buffer(self.rows, self.index, origin, dtype, bucket(self.size))
+        Z = X if centers is None else to_buffer(self.rows, centers, origin, dtype, len(centers))
+        n_columns = self.size if centers is None else len(centers)
+        return KernelMatrix(cast(self.kernel, dtype), X, Z, self.size, n_columns, dtype)
+
+    def matrices(self, tol: float, centers: Array | None = None) -> Iterator[KernelMatrix]:
+        """The matrix in each precision worth trying, cheapest first, with its rounding error.
+
+        A few far-flung rows can have errors well above the typical one, but not much above `tol`.
+        """
+        if self.is_traced:
+            typical, worst, largest_entry = self._entry_errors(self.widest_dtype)
+            error = jnp.where(worst <= 2 * tol * largest_entry, typical, worst)
+            yield self.matrix(self.widest_dtype, centers).replace(entry_error=error)
+            return
+        typical, worst, largest_entry = self.float32_errors
+        if worst <= 2 * tol * largest_entry:
+            yield self.matrix(FLOAT32, centers).replace(entry_error=typical)
+        yield self.matrix(FLOAT64, centers)
+
+    @functools.cached_property
+    def float32_errors(self) -> EntryErrors:
+        if self.size <= FLOAT64_ROWS:
+            return NOT_WORTH_TRYING
+        errors = EntryErrors(*map(float, self._entry_errors(FLOAT32)))
+        return errors if np.isfinite(errors).all() else NOT_WORTH_TRYING
+
+    def dtype_for(self, coef: np.ndarray, allowed_error: Array) -> np.dtype:
+        """The cheapest precision in which each column of `coef` can be evaluated."""
+        typical, worst, largest_entry = self.float32_errors
+        is_enough = worst <= 0.02 * largest_entry and np.all(rounding(typical, coef) <= allowed_error)
+        return FLOAT32 if is_enough else FLOAT64
+
+    def _entry_errors(self, dtype: np.dtype) -> EntryErrors:
+        """Measure rounding on evenly spread rows, and on those farthest from the origin."""
+        origin = self.origin
+        first = jax.tree.leaves(self.rows)[0]
+        xp = namespace(first, self.index)
+        flat = first.reshape(len(first), -1)
+        reach = xp.einsum("ij,ij->i", flat, flat)
+        if origin is not None:
+            reach = reach - 2 * xp.einsum("ij,j->i", flat, origin)
+        farthest = xp.argsort(take(reach, self.index))[-PROBE_ROWS // 2 :]
+        spread = np.linspace(0, self.size - 1, PROBE_ROWS - len(farthest)).astype(int)
+        probe = take(self.index, xp.concatenate([spread, farthest]))
+        rows = to_buffer(self.rows, probe, origin, widest_float(), PROBE_ROWS)
+        return _measure_rounding(cast(self.kernel, widest_float()), rows, self.size, dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class TableSource(Source):
+    """A source whose `rows` are the matrix itself."""
+
+    def matrix(self, dtype: np.dtype, centers: Array | None = None) -> KernelMatrix:
+        length = bucket(self.size)
+        job = f"A copy of the precomputed matrix of {self.size:,} rows"
+        require_memory(length * self.size * dtype.itemsize, self.budget, job, "pass the kernel itself")
+        table = aligned_zeros((length, length), dtype)
+        for chunk in chunks(self.size, self.size):
+            table[chunk, : self.size] = self.rows[self.index[chunk]].take(self.index, axis=1)
+        matrix = StoredMatrix.of(table, self.size, 0.0)
+        if centers is None:
+            return matrix
+        positions = np.zeros(len(self.rows), np.int32)
+        positions[self.index] = np.arange(self.size)
+        return KernelMatrix(matrix.kernel, matrix.X, positions[centers], self.size, len(centers), dtype)
+
+    @functools.cached_property
+    def float32_errors(self) -> EntryErrors:
+        return NOT_WORTH_TRYING  # the values are already there, so nothing would be saved
+
+
+def float_dtype(*trees: Any) -> np.dtype:
+    """The precision that JAX would compute with these values in."""
+    floats = [leaf for leaf in jax.tree.leaves(trees) if is_float(leaf)]
+    return np.promote_types(jnp.result_type(*floats, float), FLOAT32)
+
+
+def first_precise_enough(matrices: Iterator[KernelMatrix], solve: Callable[[KernelMatrix, Any], Any]) -> Any:
+    """Call `solve(matrix, previous solution)` in rising precision until rounding is not the obstacle."""
+    solution = None
+    for matrix in matrices:
+        solution = solve(matrix, solution)
+        if is_traced(solution) or not np.any(solution.hit_rounding):
+            break
+    return solution
+
+
+@compiled("dtype")
+def _measure_rounding(kernel: Kernel, rows: Rows, size: Array, dtype: np.dtype) -> EntryErrors:
+    kernel, rows = jax.lax.stop_gradient((kernel, rows))
+    eps, half = jnp.finfo(dtype).eps, count_rows(rows) // 2
+    values = cast(kernel, dtype)(cast(rows, dtype), cast(rows, dtype))
+    if widest_float() == dtype:  # nothing is more precise, but nudged rows round differently
+        rows = jax.tree.map(lambda leaf: leaf * (1 + eps) if is_float(leaf) else leaf, rows)
+    errors = jnp.abs(values - kernel(rows, rows))
+    # A row meets itself once in `size` entries, not once in a probe's length.
+    share = jnp.where(jnp.eye(half, dtype=bool), 1 / size, 1 / half)
+    typical = jnp.sqrt(jnp.sum(share * (errors**2 + (eps / 2 * values) ** 2)[:half, :half]) / half)
+    return EntryErrors(typical, errors.max(), jnp.abs(values[:half, :half]).max())

@@ -1,0 +1,81 @@
+"""Kernel matrices held in memory: the user's precomputed ones, and those worth keeping."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kernax._arrays import Array, aligned_zeros, compiled, count_rows, take, tile_length
+from kernax.kernels import Kernel
+from kernax.matrices.matrix import KernelMatrix, Selection
+
+
+class Lookup(Kernel):
+    """A kernel whose rows are positions in a symmetric table."""
+
+    table: Array
+
+    def __call__(self, X: Array, Z: Array) -> Array:
+        return self.table.at[X[:, None], Z].get(mode="promise_in_bounds")
+
+
+class StoredMatrix(KernelMatrix):
+    """A symmetric matrix whose entries are read from `kernel.table`, which is padded with zeros."""
+
+    kernel: Lookup
+
+    is_stored: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, table: np.ndarray, size: int, entry_error: float) -> "StoredMatrix":
+        positions = jax.device_put(np.arange(len(table), dtype=np.int32))
+        kernel = Lookup(jax.device_put(table))
+        return cls(kernel, positions, positions, size, size, table.dtype, entry_error)
+
+    def strip(self, rows: Array) -> Array:
+        return take(self.kernel.table, rows)
+
+    def product(self, V: Array, rows: Selection | None = None, columns: Selection | None = None) -> Array:
+        if rows or columns:
+            return super().product(V, rows, columns)
+        return (self.kernel.table @ V.astype(self.dtype)).astype(V.dtype)
+
+
+def stored_bytes(matrix: KernelMatrix) -> int:
+    return count_rows(matrix.X) ** 2 * matrix.dtype.itemsize
+
+
+def store(matrix: KernelMatrix, budget: int) -> KernelMatrix:
+    """The symmetric `matrix` with each entry computed once and kept, if that fits in `budget` bytes."""
+    if matrix.is_stored or stored_bytes(matrix) > budget:
+        return matrix
+    # NumPy's allocator asks for huge pages, so it fills a large table five times faster than XLA.
+    table = aligned_zeros((count_rows(matrix.X),) * 2, matrix.dtype)
+    size = int(matrix.n_rows)
+    for top, left, tiles in _lower_tiles(matrix, tile_length(len(table), 1152)):
+        for (row, column), tile in zip([(top, left), (left, top)], tiles, strict=True):
+            values = np.asarray(tile)[: size - row, : size - column]
+            table[row : row + values.shape[0], column : column + values.shape[1]] = values
+    return StoredMatrix.of(table, size, matrix.entry_error)
+
+
+def _lower_tiles(matrix: KernelMatrix, side: int) -> Iterator[tuple[int, int, tuple[Array, Array]]]:
+    """The tiles on and below the diagonal. Each is started before the previous one is handed over."""
+    pending = None
+    for top in range(0, int(matrix.n_rows), side):
+        for left in range(0, top + 1, side):
+            started = (top, left, _tile_and_mirror(matrix, top, left, side))
+            if pending:
+                yield pending
+            pending = started
+    if pending:
+        yield pending
+
+
+@compiled("side")
+def _tile_and_mirror(matrix: KernelMatrix, top: int, left: int, side: int) -> tuple[Array, Array]:
+    rows, columns = (jnp.minimum(start + jnp.arange(side), matrix.n_rows - 1) for start in (top, left))
+    tile = matrix.block(rows, columns)
+    return tile, tile.T
