@@ -1,0 +1,1 @@
+"""Solvers. Each is a state and a bounded step, and `driver` runs them all."""

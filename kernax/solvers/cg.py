@@ -1,0 +1,57 @@
+"""Preconditioned conjugate gradients on many right-hand sides, which share each matrix product."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from kernax._arrays import Array, namespace
+from kernax._pytree import PyTree
+from kernax.solvers.driver import Status
+
+
+class CGState(NamedTuple):
+    solution: Array
+    residual: Array
+    direction: Array
+    energy: Array
+    status: Status
+
+
+class ConjugateGradients(PyTree):
+    """Solve system(x) = rhs until each column's residual is below `tol` times its `reference` norm."""
+
+    system: Callable[[Array], Array]
+    preconditioner: Callable[[Array], Array]
+    reference: Array
+    tol: Array
+    max_iter: Array
+
+    def start(self, rhs: Array) -> CGState:
+        xp = namespace(rhs)
+        energy = xp.ones(rhs.shape[1], rhs.dtype)
+        return CGState(xp.zeros_like(rhs), rhs + 0, xp.zeros_like(rhs), energy, Status.initial(rhs.dtype))
+
+    def step(self, state: CGState) -> CGState:
+        preconditioned = self.preconditioner(state.residual)
+        energy = jnp.sum(state.residual * preconditioned, axis=0)
+        direction = preconditioned + ratio(energy, state.energy) * state.direction
+        image = self.system(direction)
+        length = ratio(energy, jnp.sum(direction * image, axis=0))
+        # A column rests once it is solved, or if the preconditioner has broken down.
+        moves = (self._gaps(state.residual) > self.tol) & (length != 0)
+        solution = jnp.where(moves, state.solution + length * direction, state.solution)
+        residual = jnp.where(moves, state.residual - length * image, state.residual)
+        gap, n_iter = self._gaps(residual).max(), state.status.n_iter + 1
+        done = (gap <= self.tol) | (n_iter >= self.max_iter) | ~moves.any()
+        return CGState(solution, residual, direction, energy, Status(gap, n_iter, done))
+
+    def _gaps(self, residual: Array) -> Array:
+        return jnp.linalg.norm(residual, axis=0) / jnp.maximum(self.reference, np.finfo(residual.dtype).tiny)
+
+
+def ratio(numerator: Array, denominator: Array) -> Array:
+    """The quotient, or 0 where there is none."""
+    quotient = numerator / denominator
+    return jnp.where(jnp.isfinite(quotient), quotient, 0)

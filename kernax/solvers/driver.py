@@ -1,0 +1,134 @@
+"""The one loop that runs every solver: from Python where it can, and inside XLA when traced."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from tqdm.auto import tqdm
+
+from kernax._arrays import Array, compiled, is_traced
+
+# Python gets control back this often, to show progress and to notice Ctrl-C.
+SECONDS_PER_CALL = 0.3
+SECONDS_BEFORE_PROGRESS = 2.0
+
+
+class Status(NamedTuple):
+    """Where a solver stands."""
+
+    gap: Array
+    """The distance from optimality, in the solver's own measure."""
+    n_iter: Array
+    done: Array
+
+    @classmethod
+    def initial(cls, dtype: np.dtype) -> "Status":
+        return cls(np.array(np.inf, dtype), np.int32(0), np.False_)
+
+
+class Solution(NamedTuple):
+    """Coefficients and intercepts, with one column for each target, and how far they can be trusted."""
+
+    coef: Array
+    intercept: Array
+    objective: Array
+    gap: Array
+    n_iter: Array
+    converged: Array
+    hit_rounding: Array
+    """Whether a more precise matrix would have got further."""
+    dual: Array | None = None
+    """Each row's cost times its pull. With every row a centre, `coef` tends to this."""
+
+    @classmethod
+    def guess(cls, coef: Array, intercept: Array, dual: Array | None) -> "Solution":
+        """A starting point, about which nothing is known."""
+        return cls(coef, intercept, np.inf, np.inf, 0, False, False, dual)
+
+
+class State(Protocol):
+    @property
+    def status(self) -> Status: ...
+
+
+AnyState = TypeVar("AnyState", bound=State)
+
+
+class Solver(Protocol[AnyState]):
+    """A pytree that holds a problem."""
+
+    def step(self, state: AnyState) -> AnyState: ...
+
+
+class Progress:
+    """A progress bar for one fit. `verbose` of None shows it on long fits, in a terminal or notebook."""
+
+    def __init__(self, verbose: bool | None) -> None:
+        is_watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+        self._verbose = verbose
+        self._bar: Any = None
+        wait = 0 if verbose else SECONDS_BEFORE_PROGRESS if verbose is None and is_watched else np.inf
+        self._show_at = time.perf_counter() + wait
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def report(self, status: Status) -> None:
+        if time.perf_counter() < self._show_at:
+            return
+        if self._bar is None:
+            self._bar = tqdm(desc="kernax", leave=bool(self._verbose))
+        self._bar.set_postfix(gap=f"{status.gap:.2g}", refresh=False)
+        self._bar.update(int(status.n_iter) - self._bar.n)
+
+
+def run(solver: Solver[AnyState], state: AnyState, progress: Progress, first_steps: int = 1) -> AnyState:
+    """Step until `state.status.done`. The result does not depend on where Python interrupts."""
+    if is_traced(solver, state):
+        return _advance(solver, state, np.iinfo(np.int32).max)
+    n_steps = first_steps
+    while True:
+        called = time.perf_counter()
+        state = _advance(solver, state, n_steps)
+        status = jax.device_get(state.status)
+        n_steps = int(np.clip(n_steps * SECONDS_PER_CALL / (time.perf_counter() - called), 1, 16 * n_steps))
+        progress.report(status)
+        if status.done:
+            return state
+
+
+@compiled(donate=("state",))
+def _advance(solver: Solver[AnyState], state: AnyState, n_steps: Array) -> AnyState:
+    def go_on(carry: tuple[Array, AnyState]) -> Array:
+        return (carry[0] < n_steps) & ~carry[1].status.done
+
+    return lax.while_loop(go_on, lambda carry: (carry[0] + 1, solver.step(carry[1])), (jnp.int32(0), state))[
+        1
+    ]
+
+
+def repeat(advance: Callable[[Any], Any], carry: Any, until: Callable[[Any], Array]) -> Any:
+    """The loop around `run`, for solvers that rebuild their problem between rounds."""
+    if is_traced(carry):
+        return lax.while_loop(lambda carry: ~until(carry), advance, carry)
+    while not until(carry):
+        carry = advance(carry)
+    return carry
+
+
+class Settings(NamedTuple):
+    """What every solver takes besides its problem. None leaves the choice to the solver."""
+
+    fit_intercept: bool
+    tol: float | None
+    max_iter: int | None
+    progress: Progress

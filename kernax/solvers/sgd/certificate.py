@@ -1,0 +1,101 @@
+"""The problem, and how far a candidate can at most be from its optimum."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from kernax._arrays import Array
+from kernax._pytree import PyTree
+from kernax.losses.base import Loss, Tangent
+from kernax.matrices.matrix import rounding
+from kernax.solvers.cg import ratio
+from kernax.solvers.sgd.bases import Basis
+
+
+class Function(NamedTuple):
+    weights: Array
+    intercept: Array
+
+
+class Memory(NamedTuple):
+    """Every row's tangent, and the function Σ_i cost_i·pull_i·(k(x_i, ·) + 1) that they add up to."""
+
+    tangents: Tangent
+    total: Function
+
+
+class Candidate(NamedTuple):
+    """An answer frozen at the start of an epoch, whose kernel blocks then evaluate it at no extra cost."""
+
+    function: Function
+    memory: Memory
+    coefficients: Array
+    """Those of `function`, and then of its gradient if the basis needs values to measure that."""
+    values: Array
+    """Their values on the rows seen so far."""
+
+
+class Answer(NamedTuple):
+    """A function with, for each of its problems, the objective and the relative duality gap."""
+
+    function: Function
+    objective: Array
+    gap: Array
+    rounding: Array
+    """The part of the gap that is due to limited precision."""
+
+
+class Risk(PyTree):
+    """The problem. `y` and `cost` are padded, and padding has no cost."""
+
+    basis: Basis
+    loss: Loss
+    y: Array
+    cost: Array
+    fit_intercept: Array
+    typical_pull: Array
+    typical_residual: Array
+    """Both are taken at the best constant model, and free the solver from the problem's units."""
+
+    def _gradient(self, function: Function, memory: Memory, mean: Array) -> Array:
+        """The weights of the objective's gradient, according to `memory`."""
+        # Centring the features on `mean` separates the intercept's gradient from that of the weights.
+        return function.weights - memory.total.weights + self.fit_intercept * mean * memory.total.intercept
+
+    def freeze(self, function: Function, memory: Memory, mean: Array) -> Candidate:
+        coefficients = self.basis.coefficients(function.weights)
+        if self.basis.norm_needs_values:
+            coefficients = jnp.hstack([coefficients, self._gradient(function, memory, mean)])
+        return Candidate(
+            function, memory, coefficients, jnp.zeros((len(self.y), coefficients.shape[1]), self.y.dtype)
+        )
+
+    def assess(self, candidate: Candidate, newest: Memory, mean: Array) -> tuple[Answer, Array]:
+        """The answer that a fully evaluated candidate makes, and its scores."""
+        basis, pool, function = self.basis, self.loss.pool, candidate.function
+        (pull, offset), total = memory = candidate.memory if basis.norm_needs_values else newest
+        values, gradient_values = jnp.split(candidate.values, [self.y.shape[1]], axis=1)
+        gradient = (
+            candidate.coefficients[:, self.y.shape[1] :]
+            if basis.norm_needs_values
+            else self._gradient(function, memory, mean)
+        )
+        scores, blur = values + function.intercept, basis.blur(function.weights)
+        losses = self.loss.per_problem(self.y, scores)
+        penalty = pool(basis.squared_norm(function.weights, values) / 2 - blur)
+        objective = penalty + jnp.sum(self.cost * losses, axis=0)
+
+        # The objective exceeds its lower bound by how far the tangents are from touching the loss,
+        slack = jnp.sum(self.cost * (losses - offset + pool(pull * scores)), axis=0)
+        # by how far their pulls are from balancing the penalty,
+        imbalance = pool(jnp.abs(basis.squared_norm(gradient, gradient_values)) / 2)
+        # and by what the intercept could gain from pulls that do not cancel.
+        imbalance += self.fit_intercept * pool(jnp.abs(total.intercept)) * self.typical_residual
+        error = rounding(basis.matrix.entry_error, basis.coefficients(function.weights))
+        error += jnp.finfo(scores.dtype).eps * jnp.abs(function.intercept)
+        # Without jitter the optimum is lower by at least the blur; three times that covered every trial.
+        imprecision = pool(3 * blur + error * jnp.linalg.norm(self.cost * pull, axis=0))
+
+        gap = jnp.maximum(slack + imbalance + imprecision, 0)
+        relative = jnp.where(objective == 0, 0, jnp.where(gap < objective, gap / (objective - gap), jnp.inf))
+        return Answer(function, objective, relative, ratio(imprecision, objective)), scores

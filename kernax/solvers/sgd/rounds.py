@@ -1,0 +1,200 @@
+"""The outer loop. Each round is twice as long as the last, and has a preconditioner of its own.
+
+The first treats all rows alike. Later ones stiffen only the rows near a bend of the loss, which at
+large C are few, and that cuts the number of epochs several-fold.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from kernax._arrays import Array, compiled, count_rows, on_host, pad, tile_length
+from kernax.losses.base import JointLoss, Loss, Tangent, bisect
+from kernax.solvers.cg import ratio
+from kernax.solvers.driver import Settings, Solution, Status, repeat, run
+from kernax.solvers.sgd.bases import Basis
+from kernax.solvers.sgd.certificate import Answer, Function, Memory, Risk
+from kernax.solvers.sgd.steps import Round, SGDState
+
+DEFAULT_TOL = 1e-2
+DEFAULT_EPOCHS = 1024
+# The solver scales each gradient to a safe step, so an optimiser's rate is a multiple of that.
+PLAIN_STEPS = optax.sgd(learning_rate=1.0)
+# Most fits at moderate C end within this, and so pay for only one preconditioner.
+FIRST_ROUND = 8
+# The share of a Newton step that a batch takes. From 0.1 to 0.5 the epochs differ little.
+PRIMAL_STEP = 0.3
+# Rows far from any bend keep this share of the top stiffness, in case they come back.
+LEAST_STIFFNESS = 0.03
+MAX_BATCH = 2304
+# A buffer is at least half full, so an epoch has at least half this many batches.
+MIN_BATCHES = 36
+MAX_BLOCK_ENTRIES = 2304 * 4608
+
+
+class Search(NamedTuple):
+    state: SGDState
+    reach: Array
+    """For each problem, how far the scores are expected to move in a round."""
+    forces: Array
+    """Each row's cost times its pull, at the start."""
+
+
+def solve_sgd(
+    basis: Basis,
+    loss: Loss,
+    y: Array,
+    cost: Array,
+    settings: Settings,
+    optimizer: optax.GradientTransformation | None,
+    init: Solution | None,
+) -> Solution:
+    """The solution, with its coefficients padded."""
+    length, steps = count_rows(basis.matrix.X), optimizer or PLAIN_STEPS
+    tol, max_epochs = settings.tol or DEFAULT_TOL, settings.max_iter or DEFAULT_EPOCHS
+    start = None
+    if init is not None:
+        dual = pad(0 * y if init.dual is None else init.dual, length)
+        start = (Function(pad(init.coef, basis.size), init.intercept), dual)
+    fit_intercept = np.array(settings.fit_intercept, y.dtype)
+    risk, search = _start(basis, loss, pad(y, length), pad(cost, length)[:, None], fit_intercept, start)
+    # A program returns copies of what passes through it, so the large parts are put back out here.
+    risk = risk.replace(basis=basis)
+
+    def run_round(search: Search) -> Search:
+        solver, search = _next_round(risk, search, init is not None, tol, max_epochs, steps)
+        state = run(solver.replace(risk=risk), search.state, settings.progress)
+        return search._replace(state=state._replace(optimizer_state=None))
+
+    search = repeat(run_round, search, until=lambda search: search.state.is_finished)
+    solution = on_host(_finish(risk, search.state, tol, max_epochs))
+    return solution._replace(dual=solution.dual[: len(y)])
+
+
+@compiled()
+def _start(
+    basis: Basis, loss: Loss, y: Array, cost: Array, fit_intercept: Array, init: tuple[Function, Array] | None
+) -> tuple[Risk, Search]:
+    y = y[basis.matrix.rows.index]
+    constant = fit_intercept * _best_constant(loss, y, cost)
+    losses, pulls = loss.per_problem(y, constant + 0 * y), loss.pool(jnp.abs(loss.pull(y, constant + 0 * y)))
+    # The best constant often sits on a kink, where a row's pull is an accident of rounding.
+    counted = cost * (losses > 1e-9 * jnp.max(losses * (cost > 0), axis=0))
+    pull = ratio(jnp.sum(counted * pulls, 0), counted.sum(0))
+    residual = ratio(jnp.sum(counted * losses, 0), jnp.sum(counted * pulls, 0))
+    risk = Risk(
+        basis, loss, y, cost, fit_intercept, *(jnp.where(size > 0, size, 1) for size in (pull, residual))
+    )
+
+    nothing = Function(jnp.zeros((basis.size, y.shape[1]), y.dtype), jnp.zeros_like(constant))
+    empty = Memory(Tangent(jnp.zeros_like(y), jnp.zeros_like(losses)), nothing)
+    function, memory = nothing._replace(intercept=constant), empty
+    if init is not None:
+        (coef, intercept), dual = init
+        function = Function(basis.weights(coef, cost, fit_intercept), fit_intercept * intercept)
+        if loss.can_start_anywhere:
+            memory = Memory(empty.tangents._replace(pull=ratio(dual, cost)), nothing)
+    unknown = jnp.full_like(pull, jnp.inf)
+    state = SGDState(
+        current=function,
+        average=function,
+        memory=memory,
+        candidate=risk.freeze(function, empty, 0.0),
+        best=Answer(function, unknown, unknown, jnp.zeros_like(unknown)),
+        scores=jnp.zeros_like(y),
+        drift=jnp.zeros_like(y),
+        optimizer_state=None,
+        n_steps=jnp.int32(0),
+        is_finished=jnp.bool_(False),
+        status=Status.initial(y.dtype),
+    )
+    return risk.replace(basis=None), Search(state, risk.typical_residual, counted * pulls)
+
+
+def _best_constant(loss: Loss, y: Array, cost: Array) -> Array:
+    """The middle of the range of constants, within y's own, that minimise the loss."""
+    if isinstance(loss, JointLoss):
+        return jnp.zeros(y.shape[1], y.dtype)
+
+    def is_below(edges: Array) -> Array:
+        low, high = (jnp.sum(cost * loss.pull(y, edge + 0 * y), axis=0) for edge in edges)
+        return jnp.stack([low > 0, high >= 0])
+
+    return bisect(is_below, jnp.stack([y.min(0)] * 2), jnp.stack([y.max(0)] * 2), halvings=40).mean(0)
+
+
+@compiled("optimizer")
+def _next_round(
+    risk: Risk,
+    search: Search,
+    is_warm: Array,
+    tol: Array,
+    max_epochs: Array,
+    optimizer: optax.GradientTransformation,
+) -> tuple[Round, Search]:
+    state, epoch, length = search.state, search.state.status.n_iter, len(risk.y)
+    shape, level, reach = _curvatures(risk, search)
+    shared_level = jnp.exp(jnp.mean(jnp.log(level)))
+    stiffness = PRIMAL_STEP * shared_level * shape * risk.cost[:, 0]
+    batch_length = min(length // MIN_BATCHES, MAX_BATCH, MAX_BLOCK_ENTRIES // risk.basis.size)
+    solver = Round(
+        risk=risk,
+        preconditioner=risk.basis.precondition(stiffness, risk.fit_intercept),
+        stiffness=stiffness,
+        dual_step=shape[:, None] * level,
+        primal_step=PRIMAL_STEP * shared_level / level,
+        is_warm=is_warm,
+        last_epoch=jnp.maximum(2 * epoch, FIRST_ROUND),
+        tol=tol,
+        max_epochs=max_epochs,
+        batch_length=tile_length(length, batch_length),
+        optimizer=optimizer,
+    )
+    # The theory allows an overshoot of 1, and since rows at a bound do not move, 2 has proved safe.
+    damping = jnp.maximum(solver.overshoot() / 2, 1) ** 0.5
+    state = state._replace(
+        optimizer_state=optimizer.init(solver.preconditioner.encode(*state.current)),
+        n_steps=jnp.minimum(state.n_steps, solver.n_batches),  # so the averages start afresh
+        status=state.status._replace(done=jnp.bool_(False)),
+    )
+    primal_step, dual_step = jnp.minimum(solver.primal_step / damping, 1), solver.dual_step / damping
+    solver = solver.replace(risk=None, primal_step=primal_step, dual_step=dual_step)
+    return solver, search._replace(state=state, reach=reach)
+
+
+def _curvatures(risk: Risk, search: Search) -> tuple[Array, Array, Array]:
+    """The loss's curvature over the distance that the scores may still move, and that distance.
+
+    All problems share one preconditioner, so the curvature is a shape over rows times a level for each.
+    """
+    loss, state, is_first = risk.loss, search.state, search.state.status.n_iter == 0
+    along = risk.y if isinstance(loss, JointLoss) else 1
+
+    def bends_within(reach: Array) -> Array:
+        below, above = (loss.pull(risk.y, state.scores + sign * reach * along) for sign in (-1, 1))
+        return loss.pool(jnp.abs(below - above) * along) * (risk.cost > 0) / reach
+
+    weight = risk.cost * bends_within(search.reach)
+    drift = jnp.sqrt(ratio(jnp.sum(weight * loss.pool(state.drift**2 * along), 0), weight.sum(0)))
+    reach = jnp.clip(jnp.where(drift > 0, 3 * drift, jnp.inf), search.reach / 8, search.reach * 4)
+    reach = jnp.clip(reach, 1e-6 * risk.typical_residual, 30 * risk.typical_residual)
+    reach = jnp.where(is_first, risk.typical_residual / 3.5, reach)
+
+    bends = jnp.where(is_first, risk.typical_pull / reach, bends_within(reach))
+    level = jnp.where(bends.max(0) > 0, bends.max(0), risk.typical_pull / reach)
+    # A row whose cost dwarfs the forces in play uses a sliver of its pull, and would be far too stiff.
+    forces = jnp.where(is_first, search.forces, risk.cost * loss.pool(jnp.abs(state.memory.tangents.pull)))
+    largest_force = 3 * ratio(jnp.sum(forces**2, 0), forces.sum(0))
+    in_use = jnp.where(largest_force > 0, jnp.minimum(largest_force / (risk.cost * level * reach), 1), 1)
+    return jnp.max(jnp.maximum(bends / level, LEAST_STIFFNESS) * in_use, axis=1), level, reach
+
+
+@compiled()
+def _finish(risk: Risk, state: SGDState, tol: Array, max_epochs: Array) -> Solution:
+    (weights, intercept), objective, gaps, _ = state.best
+    gap, n_iter = gaps.max(), state.status.n_iter
+    hit_rounding = (gap > tol) & (n_iter < max_epochs)
+    coef, dual = risk.basis.coefficients(weights), risk.cost * state.candidate.memory.tangents.pull
+    return Solution(coef, intercept, objective.sum(), gap, n_iter, gap <= tol, hit_rounding, dual)

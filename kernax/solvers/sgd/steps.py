@@ -1,0 +1,177 @@
+"""The minibatch step, and what happens at the end of an epoch."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from kernax._arrays import Array, fixed_noise
+from kernax._pytree import PyTree, static
+from kernax.losses.base import Tangent
+from kernax.matrices.matrix import times
+from kernax.solvers.cg import ratio
+from kernax.solvers.driver import Status
+from kernax.solvers.sgd.certificate import Answer, Candidate, Function, Memory, Risk
+from kernax.solvers.sgd.preconditioners import Preconditioner
+
+# The averages forget the poor early iterates: step t has a weight of about t⁴ (Shamir and Zhang, 2013).
+FORGETTING = 5
+# XLA copies the state at the branch that ends a step, so a step is many batches.
+BATCHES_PER_STEP = 64
+
+
+class SGDState(NamedTuple):
+    current: Function
+    average: Function
+    memory: Memory
+    candidate: Candidate
+    best: Answer
+    scores: Array
+    """The candidate's scores at the last epoch that was a power of two."""
+    drift: Array
+    """How far they had moved since the power of two before."""
+    optimizer_state: Any
+    n_steps: Array
+    is_finished: Array
+    status: Status
+    """Counts epochs, and is done at the end of each round."""
+
+
+def blend(old: Any, new: Any, share: Array) -> Any:
+    return jax.tree.map(lambda a, b: a + share * (b - a), old, new)
+
+
+class Round(PyTree):
+    """The solver for as long as one preconditioner lasts."""
+
+    risk: Risk
+    preconditioner: Preconditioner
+    stiffness: Array
+    """The curvature that the preconditioner assumes for each row, cost included."""
+    dual_step: Array
+    """For each row and problem, how far a unit of residual moves the pull."""
+    primal_step: Array
+    """For each problem, the share of a Newton step that a batch takes."""
+    is_warm: Array
+    """A warm start holds still for the first epoch, while the pulls it was given are added up."""
+    last_epoch: Array
+    tol: Array
+    max_epochs: Array
+    batch_length: int = static()
+    optimizer: optax.GradientTransformation = static()
+
+    @property
+    def n_batches(self) -> Array:
+        return jnp.int32(-(-self.risk.basis.matrix.n_rows // self.batch_length))
+
+    def step(self, state: SGDState) -> SGDState:
+        most = len(self.risk.y) // self.batch_length
+        noise = jnp.asarray(fixed_noise(61, most))[state.status.n_iter % 61]
+        order = jnp.argsort(jnp.where(jnp.arange(most) < self.n_batches, noise, jnp.inf))
+        first = state.n_steps % self.n_batches
+        last = jnp.minimum(first + BATCHES_PER_STEP, self.n_batches)
+        state = lax.fori_loop(first, last, lambda turn, state: self._learn_from(state, order[turn]), state)
+        return lax.cond(state.n_steps % self.n_batches == 0, self._end_epoch, lambda state: state, state)
+
+    def _batch(self, number: Array) -> tuple[Array, Array]:
+        """One of the equal runs of rows: as positions, with padding out of range, and as real rows."""
+        n_rows, offsets = self.risk.basis.matrix.n_rows, jnp.arange(self.batch_length, dtype=jnp.int32)
+        size, n_longer = jnp.divmod(n_rows, self.n_batches)
+        start, size = number * size + jnp.minimum(number, n_longer), size + (number < n_longer)
+        return jnp.where(offsets < size, start + offsets, len(self.risk.y)), start + jnp.minimum(
+            offsets, size - 1
+        )
+
+    def _step_shares(self, rows: Array, probed: Array) -> Array:
+        """Rows that the others do not pin down would overshoot, so they take shorter dual steps."""
+        leverage = self.stiffness[rows] * self.preconditioner.leverage(rows, probed)
+        return 1 / (1 + (self.n_batches - 1) * leverage[:, None])
+
+    def _learn_from(self, state: SGDState, number: Array) -> SGDState:
+        risk, basis, candidate = self.risk, self.risk.basis, state.candidate
+        positions, rows = self._batch(number)
+        block = basis.block(rows)
+        columns = [
+            basis.coefficients(state.current.weights),
+            candidate.coefficients,
+            self.preconditioner.probes,
+        ]
+        products = times(block, jnp.hstack(columns).astype(block.dtype)).astype(risk.y.dtype)
+        values, candidate_values, probed = jnp.split(
+            products, np.cumsum([c.shape[1] for c in columns[:2]]), axis=1
+        )
+
+        old = Tangent(*(part[rows] for part in state.memory.tangents))
+        dual_step = self.dual_step[rows] * self._step_shares(rows, probed)
+        new = risk.loss.move_tangent(risk.y[rows], values + state.current.intercept, old, dual_step)
+        is_first = state.status.n_iter == 0
+        amounts = risk.cost[rows] * (positions == rows)[:, None] * (new.pull - ~is_first * old.pull)
+        change = Function(basis.combine(block, rows, amounts), amounts.sum(0))
+        memory = Memory(
+            jax.tree.map(lambda whole, batch: whole.at[positions].set(batch), state.memory.tangents, new),
+            jax.tree.map(jnp.add, state.memory.total, change),
+        )
+
+        # As in SAGA, the batch's change stands in for the change that every batch has yet to make.
+        expected = jax.tree.map(lambda total, batch: total + self.n_batches * batch, memory.total, change)
+        gradient = self.preconditioner.encode(state.current.weights - expected.weights, -expected.intercept)
+        gradient *= self.primal_step * ~(is_first & self.is_warm)
+        unit = self.preconditioner.unit(
+            risk.typical_residual * risk.typical_pull * risk.cost.sum(), risk.typical_pull * risk.cost.max()
+        )
+        update, optimizer_state = self.optimizer.update(gradient / unit, state.optimizer_state, 0 * gradient)
+        current = jax.tree.map(jnp.add, state.current, Function(*self.preconditioner.decode(unit * update)))
+        return state._replace(
+            current=current,
+            average=blend(
+                state.average, current, FORGETTING / (state.n_steps + FORGETTING).astype(risk.y.dtype)
+            ),
+            memory=memory,
+            candidate=candidate._replace(values=candidate.values.at[positions].set(candidate_values)),
+            optimizer_state=optimizer_state,
+            n_steps=state.n_steps + 1,
+        )
+
+    def _end_epoch(self, state: SGDState) -> SGDState:
+        share = jnp.minimum((FORGETTING + 1) / (state.n_steps // self.n_batches).astype(self.risk.y.dtype), 1)
+        memory = blend(state.candidate.memory, state.memory, share)
+        answer, scores = self.risk.assess(state.candidate, memory, self.preconditioner.mean)
+        is_better = jnp.where(
+            jnp.isfinite(state.best.gap),
+            answer.gap < state.best.gap,
+            answer.objective <= state.best.objective,
+        )
+        best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), answer, state.best)
+        epoch, gap = state.status.n_iter + 1, best.gap.max()
+        is_stuck = jnp.any((best.gap > self.tol) & (best.rounding > jnp.maximum(self.tol, best.gap) / 2))
+        has_failed = is_stuck | ~jnp.all(answer.objective >= 0) | jnp.isinf(answer.objective).any()
+        is_finished = (gap <= self.tol) | (epoch >= self.max_epochs) | has_failed
+        is_waypoint = epoch & (epoch - 1) == 0
+        return state._replace(
+            candidate=self.risk.freeze(state.average, memory, self.preconditioner.mean),
+            best=best,
+            scores=jnp.where(is_waypoint, scores, state.scores),
+            drift=jnp.where(is_waypoint, scores - state.scores, state.drift),
+            is_finished=is_finished,
+            status=Status(gap, epoch, is_finished | (epoch >= self.last_epoch)),
+        )
+
+    def overshoot(self) -> Array:
+        """By how much the preconditioner, being approximate, understates one batch's curvature."""
+        basis, (positions, rows) = self.risk.basis, self._batch(0)
+        block, dtype = basis.block(rows), self.risk.y.dtype
+        shares = self._step_shares(
+            rows, (block @ self.preconditioner.probes.astype(block.dtype)).astype(dtype)
+        )
+        root = jnp.sqrt(self.n_batches * (self.stiffness[rows] * (positions == rows))[:, None] * shares)
+
+        def power_step(_: int, vector: Array) -> Array:
+            amounts = root * ratio(vector, jnp.linalg.norm(vector))
+            encoded = self.preconditioner.encode(basis.combine(block, rows, amounts), amounts.sum(0))
+            weights, intercept = self.preconditioner.decode(encoded)
+            return root * (times(block, basis.coefficients(weights).astype(block.dtype)) + intercept)
+
+        return jnp.linalg.norm(lax.fori_loop(0, 8, power_step, fixed_noise(len(rows), 1).astype(dtype)))
