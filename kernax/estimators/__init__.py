@@ -1,0 +1,1 @@
+"""scikit-learn's protocol: validation, labels, class pairs, probabilities and warnings."""

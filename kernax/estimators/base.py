@@ -1,0 +1,237 @@
+"""What all the estimators share: reading X, choosing the kernel, predicting, and warning."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from numbers import Real
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags, _safe_indexing
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import _check_sample_weight, _num_samples, check_is_fitted, validate_data
+
+from kernax._arrays import Array, bucket, chunks, on_host
+from kernax.estimators.named_kernels import KERNELS, named_kernel
+from kernax.estimators.repeats import Distinct, merge_repeats
+from kernax.kernels import Kernel
+from kernax.matrices.expansion import Expansion
+from kernax.matrices.host import HostKernel
+from kernax.matrices.memory import budget_in_bytes
+from kernax.matrices.source import Source, TableSource
+from kernax.matrices.sparse import canonical
+from kernax.solvers.driver import Progress, Solution
+
+POSITIVE = Interval(Real, 0, None, closed="neither")
+NON_NEGATIVE = Interval(Real, 0, None, closed="left")
+# float32 predictions may be off by this share of the target's spread, or of the margin.
+PREDICTION_ERROR = 1e-3
+
+
+class KernelEstimator(BaseEstimator):
+    """The base of every estimator. After `fit`, `kernel_` is the kernel with its γ worked out."""
+
+    _parameter_constraints: ClassVar[dict[str, list]] = {
+        "kernel": [StrOptions({*KERNELS, "precomputed"}), callable],
+        "gamma": [StrOptions({"scale", "auto"}), NON_NEGATIVE, "array-like"],
+        "degree": [NON_NEGATIVE],
+        "coef0": [Interval(Real, None, None, closed="neither")],
+        "memory_budget": [POSITIVE, str, None],
+        "verbose": ["verbose", None],
+    }
+    kernel: Any
+    gamma: Any
+    degree: float
+    coef0: float
+    memory_budget: float | str | None
+    verbose: bool | None
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self._is_precomputed
+        tags.input_tags.sparse = not self._is_precomputed
+        return tags
+
+    @property
+    def _is_precomputed(self) -> bool:
+        return self.kernel == "precomputed"
+
+    @property
+    def _is_plain_callable(self) -> bool:
+        return callable(self.kernel) and not isinstance(self.kernel, Kernel)
+
+    def _call_kernel(self, X: Any, Z: Any) -> Array:
+        """A plain callable maps two batches of rows to their block, as in scikit-learn's SVC."""
+        return self.kernel(X, Z)
+
+    @contextlib.contextmanager
+    def _fitting(self) -> Iterator[Progress]:
+        """Check the parameters, and allow float64. A fit that fails leaves the estimator as it was."""
+        self._validate_params()
+        before = dict(vars(self))
+        try:
+            with jax.enable_x64(True), Progress(self.verbose) as progress:
+                yield progress
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+
+    def _read(self, X: Any, reset: bool) -> Any:
+        """X as a float array or a canonical sparse one. A plain callable may take anything at all."""
+        if self._is_plain_callable:
+            return validate_data(self, X, reset=reset, skip_check_array=True)
+        if self._is_precomputed and sparse.issparse(X):
+            raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
+        X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=[np.float64, np.float32])
+        return canonical(X) if sparse.issparse(X) else X
+
+    def _read_weights(self, sample_weight: Any, X: Any, y: np.ndarray) -> np.ndarray:
+        if _num_samples(X) != len(y):
+            raise ValueError(
+                f"X has {_num_samples(X)} rows but y has {len(y)}: inconsistent numbers of samples."
+            )
+        return _check_sample_weight(sample_weight, y, dtype=np.float64, ensure_non_negative=True)
+
+    def _prepare(
+        self, X: Any, y: np.ndarray, sample_weight: np.ndarray, class_factors: Array = 1.0, seed: int = 0
+    ) -> tuple[Source, Distinct]:
+        """Set `kernel_`, and return the kernel matrix of the distinct rows."""
+        weights = sample_weight * class_factors
+        budget, n_rows = budget_in_bytes(self.memory_budget), len(y)
+        self.kernel_ = self.kernel
+        if self._is_plain_callable and 24 * bucket(n_rows) ** 2 > budget:
+            return self._prepare_on_demand(X, y, weights, seed, budget)
+        if self._is_plain_callable or self._is_precomputed:
+            table = _check_symmetric(X if self._is_precomputed else self._block(X, X))
+            distinct = merge_repeats(table, y.reshape(n_rows, -1), weights, seed)
+            return TableSource(Kernel(), table, distinct.index, budget), distinct
+        if isinstance(self.kernel, str):
+            self.kernel_ = named_kernel(
+                self.kernel, self.gamma, self.degree, self.coef0, X, sample_weight * (weights > 0)
+            )
+        self.kernel_ = on_host(self.kernel_)
+        distinct = merge_repeats(X, y.reshape(n_rows, -1), weights, seed)
+        source = Source.of(self.kernel_, X, distinct.index, budget)
+        source.kernel.validate(source.rows)
+        return source, distinct
+
+    def _prepare_on_demand(
+        self, X: Any, y: np.ndarray, weights: np.ndarray, seed: int, budget: int
+    ) -> tuple[Source, Distinct]:
+        def block(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+            return self._block(_safe_indexing(X, rows), _safe_indexing(X, columns))
+
+        positions = np.arange(len(y), dtype=np.int32)
+        _check_symmetric(block(positions[:100], positions[:100]))
+        distinct = merge_repeats(positions[:, None], y.reshape(len(y), -1), weights, seed)
+        return Source(HostKernel.of(block), positions, distinct.index, budget, keep_alive=block), distinct
+
+    def _block(self, X: Any, Z: Any) -> np.ndarray:
+        block = self._call_kernel(X, Z)
+        block = np.asarray(block.toarray() if sparse.issparse(block) else block, np.float64)
+        if block.shape != (expected := (_num_samples(X), _num_samples(Z))):
+            raise ValueError(
+                f"The kernel function returned shape {block.shape}, but these rows need {expected}."
+            )
+        if not np.isfinite(block).all():
+            raise ValueError(
+                "The kernel function returned NaN or infinity. Check it for overflow and for 0/0."
+            )
+        return block
+
+    def _keep_expansion(
+        self,
+        source: Source,
+        X: Any,
+        index: np.ndarray,
+        coef: np.ndarray,
+        scale: Array = 1.0,
+        group_sizes: np.ndarray | None = None,
+    ) -> Any:
+        """Get ready to predict from `coef` on `X[index]`, and return those rows. `scale` is y's spread."""
+        centers = np.empty((0, 0)) if self._is_precomputed else _safe_indexing(X, index)
+        dtype = source.dtype_for(coef, PREDICTION_ERROR * scale)
+        self._expansion = Expansion(self.kernel_, centers, coef, dtype, source.budget, group_sizes)
+        self._center_index = index
+        return centers
+
+    def _keep_weight_vectors(self, source: Source, weights: np.ndarray) -> None:
+        """Get ready to predict from a linear model. Each of its weight vectors serves as a centre."""
+        self._expansion = Expansion(
+            self.kernel_, weights.T, np.eye(weights.shape[1]), weights.dtype, source.budget
+        )
+
+    def _evaluate(self, X: Any) -> np.ndarray:
+        """The expansion on new rows, as a rows × groups × columns array."""
+        check_is_fitted(self)
+        X, expansion = self._read(X, reset=False), self._expansion
+        if self._is_precomputed:
+            values = _evaluate_blocks(lambda rows: X[rows][:, self._center_index], len(X), expansion)
+        elif self._is_plain_callable:
+            values = _evaluate_blocks(
+                lambda rows: self._block(_safe_indexing(X, rows), expansion.centers),
+                _num_samples(X),
+                expansion,
+            )
+        else:
+            if not sparse.issparse(X):
+                self.kernel_.validate(X)
+            values = expansion(X)
+        if not np.isfinite(values).all():
+            raise ValueError(
+                f"The kernel overflowed on X, whose largest value is {abs(X).max():.3g}. Scale X as in fit."
+            )
+        return values
+
+    def _report(self, solution: Solution) -> None:
+        """Record how the fit ended. A broken model is an error, and an unfinished one a warning."""
+        if not all(
+            np.isfinite(part).all() for part in (solution.coef, solution.intercept, solution.objective)
+        ):
+            raise ValueError(
+                "The dual coefficients or intercepts are not finite: kernel values or the loss overflowed. "
+                "Scale X and y (for example with StandardScaler), or lower gamma or degree."
+            )
+        self.converged_, self.gap_ = bool(np.all(solution.converged)), float(np.max(solution.gap))
+        if not self.converged_:
+            warnings.warn(
+                f"{type(self).__name__} stopped after {np.max(solution.n_iter):,} iterations with a gap of "
+                f"{self.gap_:.2g}, short of its tolerance. Scale the features (for example with "
+                "StandardScaler), regularise more, or raise max_iter or tol.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+
+
+def _evaluate_blocks(
+    block_of: Callable[[slice], np.ndarray], n_rows: int, expansion: Expansion
+) -> np.ndarray:
+    values = np.zeros((n_rows, len(expansion.groups), expansion.coef.shape[1]))
+    for rows in chunks(n_rows if len(expansion.coef) else 0, len(expansion.coef), 2**23):
+        block = block_of(rows)
+        values[rows] = np.stack(
+            [block[:, group] @ expansion.coef[group] for group in expansion.groups], axis=1
+        )
+    return values
+
+
+def _check_symmetric(table: np.ndarray) -> np.ndarray:
+    if table.shape[0] != table.shape[1]:
+        raise ValueError(
+            f"Precomputed matrix must be a square matrix. Input is a {table.shape[0]}x{table.shape[1]} matrix."
+        )
+    allowed = 1e-4 * np.abs(table[: 2**20 // len(table) + 1]).max()
+    for rows in chunks(len(table), 1, 64):
+        differences = np.abs(table[rows, : rows.stop] - table[: rows.stop, rows].T)
+        if differences.max() > allowed:
+            i, j = np.add(np.unravel_index(differences.argmax(), differences.shape), (rows.start, 0))
+            raise ValueError(
+                f"The kernel matrix is not symmetric: K[{i}, {j}] is {table[i, j]:.6g} but K[{j}, {i}] is "
+                f"{table[j, i]:.6g}. Pass the training rows against themselves, or (K + K.T) / 2."
+            )
+    return table

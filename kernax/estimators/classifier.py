@@ -1,0 +1,152 @@
+"""Classification with any loss."""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import optax
+from scipy.special import log_expit, log_softmax
+from sklearn.base import ClassifierMixin
+from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.metaestimators import available_if
+
+from kernax import losses
+from kernax.estimators.risk import RiskMinimizer
+from kernax.estimators.targets import encode_labels, read_labels
+
+
+class KernelClassifier(ClassifierMixin, RiskMinimizer):
+    """A kernel classifier for any loss and any number of rows. It has no learning rate to tune.
+
+    Args:
+        loss: "hinge", "squared_hinge", "huberized_hinge", "logistic", or a `kernax.losses.Loss`.
+        kernel: A name, a `kernax.kernels.Kernel`, "precomputed", or a function of two batches of rows.
+        gamma: A number, one for each feature, "scale" or "auto".
+        C: The weight of the loss against the penalty.
+        multi_class: "joint" learns all classes at once, by the multi-class hinge or softmax. "ovr" is
+            one class against the rest, which is also what losses with no joint form do.
+        degree: For "poly" and "bspline".
+        coef0: For "poly" and "sigmoid".
+        solver: "sgd" takes stochastic subgradient steps, and "exact" solves the dual.
+        n_centers: How many rows serve as centres, or "all". "auto" is up to 4,096 for "sgd".
+        fit_intercept: Whether to fit a constant, which is not penalised.
+        class_weight: A weight for each label, or "balanced".
+        tol: The relative gap at which to stop: by default 1e-2 for "sgd" and 1e-3 for "exact".
+        max_iter: A limit on epochs, or on the exact solver's iterations.
+        optimizer: Replaces `optax.sgd(1.0)`. It sees gradients already scaled to a safe step.
+        warm_start: Whether to start from the last fit, where it has the same centres.
+        memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
+        verbose: Whether to show progress. By default, long fits do in a terminal or notebook.
+        random_state: Seeds the choice of centres and the order of rows.
+
+    Attributes:
+        classes_: The sorted labels.
+        centers_, dual_coef_, intercept_: f(x) = Σ_j dual_coef_[j]·kernel_(centers_[j], x) + intercept_.
+        objective_: The value minimised.
+        converged_, gap_, n_iter_: How the fit ended.
+
+    >>> X, y = [[0, 0], [1, 1], [0, 1], [1, 0]], ["same", "same", "other", "other"]
+    >>> KernelClassifier(C=10).fit(X, y).predict([[0.9, 0.9]]).tolist()
+    ['same']
+    """
+
+    _LOSSES: ClassVar[dict[str, losses.Loss]] = {
+        "hinge": losses.Hinge(),
+        "squared_hinge": losses.SquaredHinge(),
+        "huberized_hinge": losses.HuberizedHinge(),
+        "logistic": losses.Logistic(),
+    }
+    _JOINT_FORMS: ClassVar[dict[type, losses.Loss]] = {
+        losses.Hinge: losses.MulticlassHinge(),
+        losses.Logistic: losses.Softmax(),
+    }
+    _parameter_constraints: ClassVar[dict[str, list]] = {
+        **RiskMinimizer._parameter_constraints,
+        "loss": [StrOptions(set(_LOSSES)), losses.Loss],
+        "multi_class": [StrOptions({"joint", "ovr"})],
+        "class_weight": [StrOptions({"balanced"}), dict, None],
+    }
+
+    def __init__(
+        self,
+        loss: str | losses.Loss = "hinge",
+        *,
+        kernel: Any = "rbf",
+        gamma: Any = "scale",
+        C: float = 1.0,
+        multi_class: str = "joint",
+        degree: float = 3,
+        coef0: float = 0.0,
+        solver: str = "sgd",
+        n_centers: int | str = "auto",
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        tol: float | None = None,
+        max_iter: int | None = None,
+        optimizer: optax.GradientTransformation | None = None,
+        warm_start: bool = False,
+        memory_budget: float | str | None = None,
+        verbose: bool | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.loss = loss
+        self.kernel = kernel
+        self.gamma = gamma
+        self.C = C
+        self.multi_class = multi_class
+        self.degree = degree
+        self.coef0 = coef0
+        self.solver = solver
+        self.n_centers = n_centers
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.tol = tol
+        self.max_iter = max_iter
+        self.optimizer = optimizer
+        self.warm_start = warm_start
+        self.memory_budget = memory_budget
+        self.verbose = verbose
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit labels of any type."""
+        with self._fitting() as progress:
+            X, y = self._read(X, reset=True), read_labels(y)
+            sample_weight = self._read_weights(sample_weight, X, y)
+            self.classes_, codes, _, factors = encode_labels(y, sample_weight, self.class_weight)
+            loss = self._LOSSES[self.loss] if isinstance(self.loss, str) else self.loss
+            if len(self.classes_) > 2 and self.multi_class == "joint":
+                loss = self._JOINT_FORMS.get(type(loss), loss)
+            targets = np.eye(len(self.classes_))[codes]
+            if not isinstance(loss, losses.JointLoss):
+                targets = 2 * (targets if len(self.classes_) > 2 else targets[:, 1]) - 1
+            self.loss_ = loss
+            self._minimize(loss, X, targets, sample_weight, factors, 1.0, progress)
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """A score for each class or, with two classes, one score that is positive for the second."""
+        scores = self._scores(X)
+        return scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) else scores
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The class with the highest score."""
+        scores = self.decision_function(X)
+        return self.classes_[scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0).astype(int)]
+
+    def _has_probabilities(self) -> bool:
+        if not (self.loss == "logistic" or isinstance(self.loss, losses.Logistic | losses.Softmax)):
+            raise AttributeError(f"Probabilities need loss='logistic', but loss is {self.loss!r}.")
+        return True
+
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`, without underflow."""
+        scores = self._scores(X)
+        if not isinstance(self.loss_, losses.Softmax):
+            scores = log_expit(scores if scores.ndim == 2 else np.column_stack([-scores, scores]))
+        return log_softmax(scores, axis=1)
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each class, for the logistic loss."""
+        return np.exp(self.predict_log_proba(X))

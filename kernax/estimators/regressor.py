@@ -1,0 +1,107 @@
+"""Regression with any loss."""
+
+from numbers import Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import optax
+from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.utils._param_validation import Interval, StrOptions
+
+from kernax import losses
+from kernax.estimators.base import NON_NEGATIVE, POSITIVE
+from kernax.estimators.risk import RiskMinimizer
+from kernax.estimators.targets import read_values, spread
+
+
+class KernelRegressor(MultiOutputMixin, RegressorMixin, RiskMinimizer):
+    """A kernel regressor for any loss, any number of rows, and one or several targets.
+
+    Args:
+        loss: "epsilon_insensitive", "absolute", "huber", "quantile", "squared", or a `kernax.losses.Loss`.
+        epsilon: For "epsilon_insensitive", the residual that costs nothing.
+        delta: For "huber", the residual at which the loss turns from quadratic to linear.
+        quantile: For "quantile", the share of targets that should lie below the prediction.
+
+    The other parameters, and the attributes, are those of `KernelClassifier`.
+
+    >>> X = np.linspace(0, 3, 30)[:, None]
+    >>> KernelRegressor("huber", C=100).fit(X, np.sin(X[:, 0])).predict([[1.57]]).round(1)
+    array([1.])
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list]] = {
+        **RiskMinimizer._parameter_constraints,
+        "loss": [
+            StrOptions({"epsilon_insensitive", "absolute", "huber", "quantile", "squared"}),
+            losses.Loss,
+        ],
+        "epsilon": [NON_NEGATIVE],
+        "delta": [POSITIVE],
+        "quantile": [Interval(Real, 0, 1, closed="neither")],
+    }
+
+    def __init__(
+        self,
+        loss: str | losses.Loss = "epsilon_insensitive",
+        *,
+        kernel: Any = "rbf",
+        gamma: Any = "scale",
+        C: float = 1.0,
+        epsilon: float = 0.1,
+        delta: float = 1.0,
+        quantile: float = 0.5,
+        degree: float = 3,
+        coef0: float = 0.0,
+        solver: str = "sgd",
+        n_centers: int | str = "auto",
+        fit_intercept: bool = True,
+        tol: float | None = None,
+        max_iter: int | None = None,
+        optimizer: optax.GradientTransformation | None = None,
+        warm_start: bool = False,
+        memory_budget: float | str | None = None,
+        verbose: bool | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.loss = loss
+        self.kernel = kernel
+        self.gamma = gamma
+        self.C = C
+        self.epsilon = epsilon
+        self.delta = delta
+        self.quantile = quantile
+        self.degree = degree
+        self.coef0 = coef0
+        self.solver = solver
+        self.n_centers = n_centers
+        self.fit_intercept = fit_intercept
+        self.tol = tol
+        self.max_iter = max_iter
+        self.optimizer = optimizer
+        self.warm_start = warm_start
+        self.memory_budget = memory_budget
+        self.verbose = verbose
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit one or several targets."""
+        with self._fitting() as progress:
+            X, y = self._read(X, reset=True), read_values(y)
+            weights = self._read_weights(sample_weight, X, y)
+            named = {
+                "epsilon_insensitive": losses.EpsilonInsensitive(float(self.epsilon)),
+                "absolute": losses.Absolute(),
+                "huber": losses.Huber(float(self.delta)),
+                "quantile": losses.Quantile(float(self.quantile)),
+                "squared": losses.Squared(),
+            }
+            self.loss_ = named[self.loss] if isinstance(self.loss, str) else self.loss
+            if self.loss_.needs_signs or isinstance(self.loss_, losses.JointLoss):
+                raise ValueError(f"{self.loss_} is a loss for classification. Use it with KernelClassifier.")
+            self._minimize(self.loss_, X, y, weights, 1.0, spread(y, weights), progress)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predictions, shaped like the y that was fitted."""
+        return self._scores(X)

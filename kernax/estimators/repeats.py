@@ -1,0 +1,77 @@
+"""Merging repeated rows into weights, in a shuffled order that depends on the rows' values alone.
+
+This is why whole-number weights equal repeats, why row order does not matter, and why a sparse
+matrix gives the model of its dense twin. Repeats would also make the problem degenerate.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from kernax._arrays import Array, chunks
+
+
+class Distinct(NamedTuple):
+    index: np.ndarray
+    """The caller's row that stands for each distinct one."""
+    weights: np.ndarray
+    """Their total weights."""
+    group: np.ndarray
+    """For each of the caller's rows, its place in `index`, or −1 if its weight is zero."""
+    share: np.ndarray
+    """For each of the caller's rows, its share of its group's weight."""
+
+    def spread(self, coef: np.ndarray) -> np.ndarray:
+        """Coefficients on the distinct rows, shared out among the caller's rows by weight."""
+        return coef[self.group] * self.share[:, None]
+
+    def gather(self, rows: np.ndarray, coef: np.ndarray) -> np.ndarray:
+        """The reverse of `spread`, for coefficients on some of the caller's rows."""
+        totals = np.zeros((len(self.index) + 1, coef.shape[1]))
+        np.add.at(totals, self.group[rows], coef)
+        return totals[:-1]
+
+
+def merge_repeats(X: Array, y: np.ndarray, weights: np.ndarray, seed: int) -> Distinct:
+    """Group the rows of positive weight that agree in X and in the 2-D y."""
+    keys = (_scramble(_row_hashes(X) + np.uint64(seed)) << np.uint64(12)) | (
+        _scramble(_row_hashes(y)) >> np.uint64(52)
+    )
+    kept = np.flatnonzero(weights > 0)
+    order = kept[np.argsort(keys[kept], kind="stable")]
+    is_first = np.append(True, keys[order[1:]] != keys[order[:-1]])
+    suspects = np.flatnonzero(~is_first)
+    for chunk in chunks(len(suspects), 1, 4096):  # equal hashes do not prove equal rows
+        these, before = order[suspects[chunk]], order[suspects[chunk] - 1]
+        is_first[suspects[chunk]] = ((X[these] != X[before]).sum(axis=1) > 0) | (y[these] != y[before]).any(
+            axis=1
+        )
+    group = np.full(len(weights), -1)
+    group[order] = np.cumsum(is_first) - 1
+    totals = np.add.reduceat(weights[order], np.flatnonzero(is_first))
+    return Distinct(order[is_first], totals, group, weights / totals[group])
+
+
+def _row_hashes(X: Array) -> np.ndarray:
+    """Σ_j bits(x_j)·key_j modulo 2⁶⁴, to which zeros add nothing."""
+
+    def bits(values: np.ndarray) -> np.ndarray:
+        words = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding 0 turns −0 into 0
+        return words ^ (words >> np.uint64(31))
+
+    def keys(columns: np.ndarray) -> np.ndarray:
+        return _scramble(columns.astype(np.uint64) + np.uint64(1)) | np.uint64(1)
+
+    if sparse.issparse(X):
+        running = np.append(np.uint64(0), np.cumsum(bits(X.data) * keys(X.indices)))
+        return np.diff(running[X.indptr])
+    column_keys = keys(np.arange(X.shape[1]))
+    return np.concatenate([bits(X[chunk]) @ column_keys for chunk in chunks(*X.shape, 2**15)])
+
+
+def _scramble(words: np.ndarray) -> np.ndarray:
+    """SplitMix64's mixing function (Steele, Lea and Flood, 2014)."""
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        words = (words ^ (words >> np.uint64(shift))) * np.uint64(multiplier)
+    return words

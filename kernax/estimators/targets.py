@@ -1,0 +1,64 @@
+"""Reading y."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+
+
+class Labels(NamedTuple):
+    classes: np.ndarray
+    """The sorted labels that have weight."""
+    codes: np.ndarray
+    """Each row's place in `classes`. It means nothing on rows of weight zero."""
+    class_weight: np.ndarray
+    factors: np.ndarray
+    """Each row's class weight."""
+
+
+def _require(y: Any) -> Any:
+    if y is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    return y
+
+
+def read_values(y: Any) -> np.ndarray:
+    """Regression targets, in one column or several."""
+    return check_array(_require(y), ensure_2d=False, dtype=np.float64, input_name="y")
+
+
+def read_labels(y: Any) -> np.ndarray:
+    y = column_or_1d(check_array(_require(y), ensure_2d=False, dtype=None, input_name="y"), warn=True)
+    check_classification_targets(y)
+    return y
+
+
+def encode_labels(y: np.ndarray, sample_weight: np.ndarray, class_weight: Any) -> Labels:
+    """Number the classes and apply their weights. A class with no weight is as good as absent."""
+    classes, codes = np.unique(y, return_inverse=True)
+    has_weight = np.bincount(codes, sample_weight) > 0
+    factors = np.ones(len(classes))
+    if class_weight == "balanced":
+        kept = sample_weight > 0
+        factors[has_weight] = compute_class_weight(
+            "balanced", classes=classes[has_weight], y=y[kept], sample_weight=sample_weight[kept]
+        )
+    elif class_weight is not None:
+        factors = compute_class_weight(class_weight, classes=classes, y=y)
+    if not np.all(np.isfinite(factors) & (factors >= 0)):
+        raise ValueError(f"class_weight must be finite and at least 0, but is {class_weight!r}.")
+    has_weight &= factors > 0
+    if has_weight.sum() < 2:
+        raise ValueError(
+            f"The number of classes has to be greater than one; got {has_weight.sum()} class with positive weight: "
+            f"{classes[has_weight].tolist()}. Check y, sample_weight and class_weight."
+        )
+    renumbered = np.maximum(np.cumsum(has_weight) - 1, 0)[codes]
+    return Labels(classes[has_weight], renumbered, factors[has_weight], factors[codes])
+
+
+def spread(y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weighted standard deviation of each column."""
+    return np.average((y - np.average(y, axis=0, weights=weights)) ** 2, axis=0, weights=weights) ** 0.5

@@ -1,0 +1,166 @@
+"""What every estimator owes its users, whichever solver is behind it."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from problems import classification, regression
+from scipy import sparse
+from sklearn.base import clone, is_classifier
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from kernax import KernelClassifier, KernelRegressor, KernelRidge, kernels
+
+ESTIMATORS = [
+    KernelClassifier(random_state=0),
+    KernelRegressor(random_state=0),
+    KernelRidge(kernel="rbf", gamma="scale"),
+]
+
+
+@pytest.fixture(params=ESTIMATORS, ids=lambda estimator: type(estimator).__name__)
+def case(request):
+    estimator = clone(request.param)
+    return estimator, *(classification() if is_classifier(estimator) else regression())
+
+
+def scores(estimator, X):
+    return getattr(estimator, "decision_function", estimator.predict)(X)
+
+
+@parametrize_with_checks([KernelClassifier(), KernelRegressor(), KernelRidge()])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+def test_pipeline_in_a_grid_search(case):
+    estimator, X, y = case
+    pipeline = make_pipeline(StandardScaler(), estimator)
+    candidates = [kernels.RBF(300.0), kernels.RBF(0.5)]
+    search = GridSearchCV(pipeline, {f"{pipeline.steps[1][0]}__kernel": candidates}, cv=3).fit(X * 1000, y)
+    assert search.best_index_ == 1 and search.best_score_ > 0.5
+
+
+def test_new_settings_and_nearby_sizes_compile_nothing(case, compilations):
+    estimator, X, y = case
+    estimator.fit(X, y).predict(X)
+    compilations.clear()
+    strength = next(name for name in ("C", "alpha", "nu") if name in estimator.get_params())
+    estimator.set_params(gamma=1, **{strength: 0.3}).fit(X[:105], y[:105]).predict(X[:105])
+    assert compilations == []
+
+
+def test_precomputed_and_callable_kernels_match_the_named_one(case):
+    estimator, X, y = case
+    estimator.set_params(gamma=0.5, tol=1e-5)
+    expected = scores(estimator.fit(X, y), X + 0.1)
+    estimator.set_params(kernel="precomputed").fit(rbf_kernel(X, gamma=0.5), y)
+    assert_allclose(scores(estimator, rbf_kernel(X + 0.1, X, gamma=0.5)), expected, atol=0.01)
+    assert cross_val_score(estimator, rbf_kernel(X, gamma=0.5), y, cv=3).mean() > 0.5
+    if not isinstance(estimator, KernelRidge):
+        for budget in None, 0.4:  # the second is too small to hold the matrix
+            estimator.set_params(kernel=lambda A, B: rbf_kernel(A, B, gamma=0.5), memory_budget=budget)
+            assert_allclose(scores(estimator.fit(X, y), X + 0.1), expected, atol=0.01)
+
+
+@pytest.mark.parametrize("n_features", [40, 1_400_000])
+def test_sparse_matches_dense_without_becoming_dense(case, n_features):
+    estimator, _, y = case
+    rng = np.random.default_rng(0)
+    dense = rng.normal(size=(len(y), 40)) * (rng.random((len(y), 40)) < 0.6 ** np.linspace(0, 9, 40))
+    dense[:, 0] += y
+    # Every value is stored as two halves, out of order, under 64-bit indices.
+    columns = np.tile(rng.choice(n_features, 40, replace=False), 2 * len(y))
+    starts = np.arange(len(y) + 1, dtype=np.int64) * 80
+    messy = sparse.csr_array((np.hstack([dense, dense]).ravel() / 2, columns, starts), (len(y), n_features))
+    estimator.set_params(gamma=0.1, tol=1e-5, memory_budget="100MB")
+    expected = scores(estimator.fit(dense, y), dense * 0.9)
+    assert_allclose(scores(estimator.fit(messy, y), messy * 0.9), expected, atol=0.01)
+    assert np.array_equal(messy.indices, columns)
+
+
+def test_data_far_from_the_origin_gives_the_same_model(case):
+    estimator, X, y = case
+    estimator.set_params(gamma=0.5, tol=1e-5)
+    expected = scores(estimator.fit(X, y), X)
+    assert_allclose(scores(estimator.fit(X + 1e9, y), X + 1e9), expected, atol=0.01)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "poly", "exponential", "laplacian", "matern", "bspline", "chi2"])
+def test_gamma_scale_ignores_units(kernel):
+    X, y = regression()
+    model = KernelRidge(kernel=kernel, gamma="scale")
+    assert_allclose(model.fit(abs(X) * 1e3, y).predict(abs(X) * 1e3), model.fit(abs(X), y).predict(abs(X)))
+
+
+def test_gamma_scale_is_scikit_learns_and_one_on_constant_data():
+    X, y = regression()
+    X *= X > 0
+    model = KernelRidge(kernel="rbf", gamma="scale")
+    for rows in X, sparse.csr_array(X):
+        assert_allclose(model.fit(rows, y).kernel_.gamma, 1 / (3 * X.var()))
+    assert model.fit(np.full_like(X, 0.1), y).kernel_.gamma == 1
+
+
+def test_float32_predictions_hold_for_any_batch_and_far_rows():
+    X, y = regression(1500)
+    X[:3] += [3000, 0, 0]
+    model = KernelRidge(kernel="rbf", gamma=1e-3).fit(X, y)
+    expected = rbf_kernel(X, gamma=1e-3) @ model.dual_coef_
+    assert_allclose(model.predict(X), expected, atol=1e-4)
+    assert_allclose(model.predict(X[:1]), expected[:1], atol=1e-9)
+    assert model.predict([[1e30, 1e30, 0]]) == 0
+
+
+def test_pickle_holds_no_device_arrays(case):
+    estimator, X, y = case
+    expected = scores(estimator.fit(X, y), X)
+    saved = pickle.dumps(estimator)
+    assert b"jax" not in saved
+    assert np.array_equal(scores(pickle.loads(saved), X), expected)
+
+
+def test_column_names_are_checked(case):
+    estimator, X, y = case
+    frame = pd.DataFrame(X, columns=list("abc"))
+    with pytest.raises(ValueError, match="feature names"):
+        estimator.fit(frame, y).predict(frame[list("bac")])
+
+
+@pytest.mark.parametrize(
+    ("parameters", "spoil", "message"),
+    [
+        ({}, lambda X, y: (X * np.nan, y), "NaN"),
+        ({}, lambda X, y: (X, y[:-1]), "120 rows but y has 119"),
+        ({}, lambda X, y: (X, y, 0 * y), "zero"),
+        ({}, lambda X, y: (X, y, -np.ones(len(y))), "Negative values"),
+        ({"kernel": "precomputed"}, lambda X, y: (np.tril(X @ X.T), y), "not symmetric"),
+        ({"kernel": "poly", "degree": 400, "gamma": 100}, lambda X, y: (X, y), "overflow"),
+        ({"kernel": "gaussian"}, lambda X, y: (X, y), "'kernel' parameter"),
+        ({"gamma": [1, 2]}, lambda X, y: (X, y), "X has 3 features"),
+    ],
+)
+def test_bad_input_is_named_and_the_last_model_survives(case, parameters, spoil, message):
+    estimator, X, y = case
+    expected, settings = scores(estimator.fit(X, y), X), estimator.get_params()
+    with pytest.raises(ValueError, match=message):
+        estimator.set_params(**parameters).fit(*spoil(X, y))
+    assert np.array_equal(scores(estimator.set_params(**settings), X), expected)
+
+
+def test_too_many_centres_are_refused_with_the_size():
+    with pytest.raises(MemoryError, match=r"needs \d+ MB.* n_centers|n_centers"):
+        KernelClassifier(n_centers=1000, memory_budget=10).fit(*classification(1100))
+
+
+def test_progress_shows_only_when_asked_or_watched(capsys):
+    KernelClassifier().fit(*classification())
+    assert capsys.readouterr().err == ""
+    KernelClassifier(verbose=True).fit(*classification())
+    assert "gap=" in capsys.readouterr().err
