@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from kernax.estimators.classifier import KernelClassifier
     from kernax.estimators.kernel_ridge import KernelRidge
     from kernax.estimators.regressor import KernelRegressor
+    from kernax.estimators.svc import SVC, NuSVC
+    from kernax.estimators.svr import SVR, NuSVR, OneClassSVM
     from kernax.fitting import fit
     from kernax.matrices.products import gram, matvec
     from kernax.mercer import check_mercer
@@ -23,16 +25,26 @@ _HOMES = {
     "KernelRegressor": "estimators.regressor",
     "KernelRidge": "estimators.kernel_ridge",
     "Model": "model",
+    "NuSVC": "estimators.svc",
+    "NuSVR": "estimators.svr",
+    "OneClassSVM": "estimators.svr",
+    "SVC": "estimators.svc",
+    "SVR": "estimators.svr",
     "check_mercer": "mercer",
     "fit": "fitting",
     "gram": "matrices.products",
     "matvec": "matrices.products",
 }
 __all__ = [
+    "SVC",
+    "SVR",
     "KernelClassifier",
     "KernelRegressor",
     "KernelRidge",
     "Model",
+    "NuSVC",
+    "NuSVR",
+    "OneClassSVM",
     "check_mercer",
     "fit",
     "gram",

@@ -3,43 +3,19 @@
 Concrete data is shaped with NumPy, because every eager JAX operation compiles for each new shape.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 Array: TypeAlias = Any
 """A NumPy or JAX array, or a number."""
 Rows: TypeAlias = Any
 """An array, or a pytree of arrays, with one data point for each entry of the leading axis."""
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def compiled(*static_names: str, donate: tuple[str, ...] = ()) -> Callable[[Function], Function]:
-    """`jax.jit`, with every product at full precision: a GPU's default of TF32 ruins distances."""
-
-    def decorate(function: Function) -> Any:
-        @functools.wraps(function)
-        def precise(*args: Any, **kwargs: Any) -> Any:
-            with jax.default_matmul_precision("highest"):
-                return function(*args, **kwargs)
-
-        return jax.jit(precise, static_argnames=static_names, donate_argnames=donate)
-
-    return decorate
-
-
-def is_traced(*trees: Any) -> bool:
-    """Whether the values are out of Python's reach. Under `jit`, even work on constants is."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((trees, _unchanged(False))))
-
-
-_unchanged = jax.jit(lambda value: value)
 
 
 def namespace(*trees: Any) -> ModuleType:
@@ -48,10 +24,8 @@ def namespace(*trees: Any) -> ModuleType:
 
 
 def on_host(tree: Any) -> Any:
-    """Turn every leaf that is not traced into a NumPy array, leaving Python's numbers as they are."""
-    return jax.tree.map(
-        lambda leaf: leaf if type(leaf) in (int, float) else namespace(leaf).asarray(leaf), tree
-    )
+    """Turn every array that is not traced into a NumPy array."""
+    return jax.tree.map(lambda x: x if type(x) in (int, float) else namespace(x).asarray(x), tree)
 
 
 def widest_float() -> np.dtype:
@@ -78,6 +52,18 @@ def count_rows(rows: Rows) -> int:
 
 def take(rows: Rows, index: Array) -> Rows:
     return jax.tree.map(lambda leaf: namespace(leaf, index).take(leaf, index, axis=0, mode="clip"), rows)
+
+
+def at(array: Array, index: Array) -> Array:
+    """`array[index]` for an inner loop, without the arithmetic for negative indices."""
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def put(array: Array, index: Array, value: Array) -> Array:
+    """The counterpart of `at`: a copy of `array` with one entry or row replaced."""
+    return lax.dynamic_update_index_in_dim(
+        array, value.astype(array.dtype), index, 0, allow_negative_indices=False
+    )
 
 
 def bucket(size: int, at_least: int = 72) -> int:

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 import optax
 
-from kernax._arrays import Array, Rows, bucket, cast, count_rows, is_traced, namespace, on_host, take
+from kernax._arrays import Array, Rows, bucket, cast, count_rows, namespace, on_host, take
 from kernax._checks import require, require_non_negative, require_positive
+from kernax._compile import is_traced
 from kernax.kernels import Kernel, Linear
 from kernax.losses import JointLoss, Loss
 from kernax.matrices.memory import budget_in_bytes
@@ -90,7 +91,7 @@ def fit(
         kernel_on_host, loss, C, init = on_host((kernel, loss, C, init))
         data = (loss, take(targets.reshape(n_rows, -1) * 1.0, order), take(weights, order), C * 1.0)
         source = Source(kernel_on_host, rows, order, budget_in_bytes(memory_budget), is_traced=traced)
-        task = Task(source, *cast(data, dtype if traced else FLOAT64), chosen)
+        task = Task(source, *cast(data, dtype if traced else FLOAT64))._replace(centers=chosen)
         start = None if init is None else _warm_start(task, init)
         solution = solve(task, solver, Settings(fit_intercept, tol, max_iter, progress), optimizer, start)
     return _to_model(task, solution, X, targets.shape[1:], dtype).replace(kernel=kernel)

@@ -6,19 +6,23 @@ from typing import NamedTuple
 import numpy as np
 import optax
 
-from kernax._arrays import Array, bucket
+from kernax._arrays import Array, bucket, namespace, take
 from kernax.kernels import Linear
-from kernax.losses import Loss
+from kernax.losses import Logistic, Loss, MulticlassHinge, PiecewiseQuadratic, Softmax, Squared
 from kernax.matrices.buffers import typical_row
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.memory import require_memory
 from kernax.matrices.source import Source, first_precise_enough
 from kernax.matrices.stored import store
 from kernax.solvers.driver import Settings, Solution
-from kernax.solvers.nystrom import is_definite
+from kernax.solvers.exact import solve_exact
+from kernax.solvers.linear_ridge import solve_linear_ridge
+from kernax.solvers.nystrom import is_definite, nystrom_features
 from kernax.solvers.sgd import rounds
 from kernax.solvers.sgd.bases import AllRows, Basis, Centers, Features
 
+# Fits up to C = 100 have needed under half of this. One that is still going is handed to the exact solver.
+EPOCHS_BEFORE_FINISH = 256
 AUTO_CENTERS = 4096
 # The preconditioner of a linear model is a square matrix with this many rows at most.
 MAX_FEATURES = 4096
@@ -62,32 +66,80 @@ def solve(
     init: Solution | None = None,
 ) -> Solution:
     """The solution, with one row of coefficients for each centre or, if `task.is_linear`, each feature."""
-    if task.is_linear:
-        return _solve_linear(task, solver, settings, optimizer, init)
-    return _descend(task, settings, optimizer, init)
+    if not task.is_linear:
+        return _solve(task, solver, settings, optimizer, init)
+    # An intercept can absorb any shift, and centred features are far better conditioned.
+    origin = settings.fit_intercept * typical_row(task.source.rows)
+    task = task._replace(source=dataclasses.replace(task.source, shift=origin))
+    init = init and init._replace(intercept=init.intercept + origin @ init.coef)
+    solution = _solve(task, solver, settings, optimizer, init)
+    return solution._replace(intercept=solution.intercept - origin @ solution.coef)
 
 
-def _solve_linear(
+def _solve(
     task: Task,
     solver: str,
     settings: Settings,
     optimizer: optax.GradientTransformation | None,
     init: Solution | None,
 ) -> Solution:
-    # An intercept can absorb any shift, and centred features are far better conditioned.
-    origin = settings.fit_intercept * typical_row(task.source.rows)
-    task = task._replace(source=dataclasses.replace(task.source, shift=origin))
-    if init is not None:
-        init = init._replace(intercept=init.intercept + origin @ init.coef)
-    solution = _descend(task, settings, optimizer, init)
-    return solution._replace(intercept=solution.intercept - origin @ solution.coef)
+    source = task.source
+    if solver == "exact" or (namespace(task.C) is np and np.isinf(task.C)):
+        return _solve_exactly(task, settings, init)
+    definite = is_definite(source)
+    can_finish = (
+        definite
+        and not source.is_traced
+        and settings.max_iter is None
+        and isinstance(task.loss, PiecewiseQuadratic | MulticlassHinge | Logistic | Softmax)
+        and _feature_bytes(task) <= source.budget
+    )
+    stochastic = settings._replace(max_iter=EPOCHS_BEFORE_FINISH) if can_finish else settings
+    solution = _descend(task, definite, stochastic, optimizer, init)
+    if not can_finish or solution.converged or not np.isfinite(solution.objective):
+        return solution
+    finished = _solve_exactly(task, settings._replace(tol=settings.tol or rounds.DEFAULT_TOL), solution)
+    is_better = finished.converged or finished.objective < solution.objective
+    return finished._replace(n_iter=solution.n_iter) if is_better else solution
+
+
+def _feature_bytes(task: Task) -> int:
+    """The memory that the exact solver needs for Nyström's features and their copies."""
+    return 0 if task.centers is None else 32 * bucket(task.source.size) * len(task.centers)
+
+
+def _solve_exactly(task: Task, settings: Settings, init: Solution | None) -> Solution:
+    source, whitener = task.source, None
+    guess = None if init is None or init.dual is None else init._replace(coef=init.dual)
+    if task.centers is None and not task.is_linear:
+        solution = solve_exact(source, task.loss, task.y, task.weights, task.C, settings, guess)
+        return solution._replace(dual=solution.coef)
+    if task.centers is None:
+        features = take(source.rows, source.index) - source.shift
+    else:
+        job = f"The exact solver on {source.size:,} rows and {len(task.centers):,} centres"
+        require_memory(_feature_bytes(task), source.budget, job, "use solver='sgd' or n_centers='all'")
+        features, whitener = nystrom_features(source, task.centers)
+    linear = Source(Linear(), features, np.arange(source.size), source.budget, is_traced=source.is_traced)
+    if type(task.loss) is Squared:
+        solution, dual = solve_linear_ridge(
+            linear, task.y, task.weights, 1 / (task.C + 0 * task.y[0, :1]), settings
+        )
+        coef = solution.coef
+    else:
+        solution = solve_exact(linear, task.loss, task.y, task.weights, task.C, settings, guess)
+        coef, dual = features.T @ solution.coef, solution.coef
+    return solution._replace(coef=coef if whitener is None else whitener.T @ coef, dual=dual)
 
 
 def _descend(
-    task: Task, settings: Settings, optimizer: optax.GradientTransformation | None, init: Solution | None
+    task: Task,
+    definite: bool,
+    settings: Settings,
+    optimizer: optax.GradientTransformation | None,
+    init: Solution | None,
 ) -> Solution:
     source, centers = task.source, task.centers
-    definite = is_definite(source)
     if not definite and centers is None:
         centers = source.index  # the positive part of the matrix can only be had through centres
     n_coef = source.rows.shape[1] if task.is_linear else source.size if centers is None else len(centers)

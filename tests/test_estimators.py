@@ -15,12 +15,24 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from kernax import KernelClassifier, KernelRegressor, KernelRidge, kernels
+from kernax import (
+    SVC,
+    SVR,
+    KernelClassifier,
+    KernelRegressor,
+    KernelRidge,
+    NuSVC,
+    NuSVR,
+    OneClassSVM,
+    kernels,
+)
 
 ESTIMATORS = [
     KernelClassifier(random_state=0),
     KernelRegressor(random_state=0),
     KernelRidge(kernel="rbf", gamma="scale"),
+    SVC(),
+    SVR(),
 ]
 
 
@@ -34,7 +46,10 @@ def scores(estimator, X):
     return getattr(estimator, "decision_function", estimator.predict)(X)
 
 
-@parametrize_with_checks([KernelClassifier(), KernelRegressor(), KernelRidge()])
+@parametrize_with_checks(
+    [KernelClassifier(), KernelRegressor(), KernelRidge(), SVC(), NuSVC(), SVR(), NuSVR(), OneClassSVM()]
+)
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

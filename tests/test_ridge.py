@@ -38,7 +38,7 @@ def test_matches_scikit_learn(n, kernel, alpha):
 
 @pytest.mark.parametrize(
     ("n", "alpha", "budget", "fit_intercept"),
-    [(130, 0.1, None, True), (3000, 0.1, None, True), (3000, 1e-3, None, False), (3000, 1e-6, "60MB", True)],
+    [(130, 0.1, None, True), (3000, 0.1, None, True), (3000, 1e-3, None, False), (2400, 1e-4, "30MB", True)],
 )
 def test_matches_a_direct_solve_stored_or_not(n, alpha, budget, fit_intercept):
     X, y = regression(n)

@@ -77,8 +77,7 @@ class KernelEstimator(BaseEstimator):
             with jax.enable_x64(True), Progress(self.verbose) as progress:
                 yield progress
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
 
     def _read(self, X: Any, reset: bool) -> Any:
@@ -166,27 +165,30 @@ class KernelEstimator(BaseEstimator):
             self.kernel_, weights.T, np.eye(weights.shape[1]), weights.dtype, source.budget
         )
 
-    def _evaluate(self, X: Any) -> np.ndarray:
-        """The expansion on new rows, as a rows × groups × columns array."""
+    def _evaluate(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """`finish` of the expansion's rows × groups × columns values, on a bounded run of rows at a time."""
         check_is_fitted(self)
         X, expansion = self._read(X, reset=False), self._expansion
-        if self._is_precomputed:
-            values = _evaluate_blocks(lambda rows: X[rows][:, self._center_index], len(X), expansion)
-        elif self._is_plain_callable:
-            values = _evaluate_blocks(
-                lambda rows: self._block(_safe_indexing(X, rows), expansion.centers),
-                _num_samples(X),
-                expansion,
-            )
-        else:
-            if not sparse.issparse(X):
-                self.kernel_.validate(X)
-            values = expansion(X)
-        if not np.isfinite(values).all():
-            raise ValueError(
-                f"The kernel overflowed on X, whose largest value is {abs(X).max():.3g}. Scale X as in fit."
-            )
-        return values
+        n_rows, width = _num_samples(X), len(expansion.groups) * expansion.coef.shape[1]
+        if self._is_precomputed or self._is_plain_callable:
+            width += len(expansion.coef)
+        elif not sparse.issparse(X):
+            self.kernel_.validate(X)
+        results = []
+        for rows in chunks(n_rows, width, 2**22):
+            part = X if rows == slice(0, n_rows) else _safe_indexing(X, rows)
+            if self._is_precomputed:
+                values = expansion.from_block(part[:, self._center_index])
+            elif self._is_plain_callable and len(expansion.coef):
+                values = expansion.from_block(self._block(part, expansion.centers))
+            else:
+                values = expansion(part, rows.stop - rows.start)
+            if not np.isfinite(values).all():
+                raise ValueError(
+                    f"The kernel overflowed on X, which reaches {abs(X).max():.3g}. Scale X as in fit."
+                )
+            results.append(finish(values))
+        return np.concatenate(results)
 
     def _report(self, solution: Solution) -> None:
         """Record how the fit ended. A broken model is an error, and an unfinished one a warning."""
@@ -208,22 +210,11 @@ class KernelEstimator(BaseEstimator):
             )
 
 
-def _evaluate_blocks(
-    block_of: Callable[[slice], np.ndarray], n_rows: int, expansion: Expansion
-) -> np.ndarray:
-    values = np.zeros((n_rows, len(expansion.groups), expansion.coef.shape[1]))
-    for rows in chunks(n_rows if len(expansion.coef) else 0, len(expansion.coef), 2**23):
-        block = block_of(rows)
-        values[rows] = np.stack(
-            [block[:, group] @ expansion.coef[group] for group in expansion.groups], axis=1
-        )
-    return values
-
-
 def _check_symmetric(table: np.ndarray) -> np.ndarray:
     if table.shape[0] != table.shape[1]:
         raise ValueError(
-            f"Precomputed matrix must be a square matrix. Input is a {table.shape[0]}x{table.shape[1]} matrix."
+            f"A precomputed kernel must be a square matrix, but X has shape {table.shape}. "
+            "Pass the kernel of the training rows against themselves."
         )
     allowed = 1e-4 * np.abs(table[: 2**20 // len(table) + 1]).max()
     for rows in chunks(len(table), 1, 64):

@@ -120,4 +120,4 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """Predictions, shaped like the y that was fitted."""
-        return self._evaluate(X).reshape(-1, *self.dual_coef_.shape[1:]) + self.intercept_
+        return self._evaluate(X, lambda sums: sums.reshape(-1, *self.dual_coef_.shape[1:]) + self.intercept_)

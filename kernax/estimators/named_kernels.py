@@ -29,7 +29,7 @@ def named_kernel(
     name: str, gamma: Any, degree: float, coef0: float, X: Array, weights: np.ndarray
 ) -> kernels.Kernel:
     """The kernel `name`, with those of the parameters that it has."""
-    fields = {field.name for field in dataclasses.fields(KERNELS[name])}  # type: ignore[arg-type]
+    fields = {field.name for field in dataclasses.fields(KERNELS[name])}
     values: dict[str, Any] = {"degree": degree, "coef0": float(coef0)}
     if "gamma" in fields and name != "additive_chi2":
         values["gamma"] = _resolve_gamma(name, gamma, X, weights)

@@ -4,7 +4,7 @@ This is why whole-number weights equal repeats, why row order does not matter, a
 matrix gives the model of its dense twin. Repeats would also make the problem degenerate.
 """
 
-from typing import NamedTuple
+import dataclasses
 
 import numpy as np
 from scipy import sparse
@@ -12,7 +12,8 @@ from scipy import sparse
 from kernax._arrays import Array, chunks
 
 
-class Distinct(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Distinct:
     index: np.ndarray
     """The caller's row that stands for each distinct one."""
     weights: np.ndarray
@@ -25,6 +26,23 @@ class Distinct(NamedTuple):
     def spread(self, coef: np.ndarray) -> np.ndarray:
         """Coefficients on the distinct rows, shared out among the caller's rows by weight."""
         return coef[self.group] * self.share[:, None]
+
+    def fill(self, coef: np.ndarray, bound: Array) -> np.ndarray:
+        """Like `spread`, but filling each row to `bound` times its weight in turn, as LIBSVM tends to."""
+        filled = self.spread(coef)
+        repeated = np.flatnonzero((self.share > 0) & (self.share < 1))
+        repeated = repeated[np.argsort(self.group[repeated], kind="stable")]
+        group, share = self.group[repeated], self.share[repeated, None]
+        before = np.cumsum(share, axis=0) - share
+        before -= before[np.searchsorted(group, group)]
+        used = np.maximum(np.abs(coef) / (bound * self.weights[:, None]), 1e-300)[group]
+        portions = np.clip(used - before, 0, share) * (used > before * (1 + 1e-9))
+        filled[repeated] = coef[group] * portions / used
+        return filled
+
+    def reordered(self, order: np.ndarray) -> "Distinct":
+        places = np.append(np.argsort(order), -1)
+        return Distinct(self.index[order], self.weights[order], places[self.group], self.share)
 
     def gather(self, rows: np.ndarray, coef: np.ndarray) -> np.ndarray:
         """The reverse of `spread`, for coefficients on some of the caller's rows."""
@@ -67,7 +85,7 @@ def _row_hashes(X: Array) -> np.ndarray:
         running = np.append(np.uint64(0), np.cumsum(bits(X.data) * keys(X.indices)))
         return np.diff(running[X.indptr])
     column_keys = keys(np.arange(X.shape[1]))
-    return np.concatenate([bits(X[chunk]) @ column_keys for chunk in chunks(*X.shape, 2**15)])
+    return np.concatenate([bits(X[chunk]) @ column_keys for chunk in chunks(len(X), X.shape[1], 2**15)])
 
 
 def _scramble(words: np.ndarray) -> np.ndarray:

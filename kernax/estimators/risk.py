@@ -99,7 +99,9 @@ class RiskMinimizer(KernelEstimator):
         )
 
     def _scores(self, X: Any) -> np.ndarray:
-        return (self._evaluate(X)[:, 0] + self.intercept_).reshape(-1, *self.dual_coef_.shape[1:])
+        return self._evaluate(
+            X, lambda sums: (sums[:, 0] + self.intercept_).reshape(-1, *self.dual_coef_.shape[1:])
+        )
 
     @property
     def coef_(self) -> np.ndarray:

@@ -52,7 +52,7 @@ def encode_labels(y: np.ndarray, sample_weight: np.ndarray, class_weight: Any) -
     has_weight &= factors > 0
     if has_weight.sum() < 2:
         raise ValueError(
-            f"The number of classes has to be greater than one; got {has_weight.sum()} class with positive weight: "
+            f"A classifier needs two classes or more, but only {has_weight.sum()} class has any weight: "
             f"{classes[has_weight].tolist()}. Check y, sample_weight and class_weight."
         )
     renumbered = np.maximum(np.cumsum(has_weight) - 1, 0)[codes]

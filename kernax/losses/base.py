@@ -55,6 +55,10 @@ class Loss(PyTree):
         """The negative of a subgradient in f."""
         return -jax.grad(lambda f: self.value(y, f).sum())(f)
 
+    def curvature(self, y: Array, f: Array) -> tuple[Array, Array]:
+        """d and v such that each row's Hessian in f is √d·(I − vvᵀ)·√d, where v is zero or a unit vector."""
+        return -jax.grad(lambda f: self.pull(y, f).sum())(f), jnp.zeros_like(f)
+
     def pool(self, values: Array) -> Array:
         """Add up the columns that belong to one problem. By default each is a problem of its own."""
         return values

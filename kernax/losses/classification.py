@@ -63,6 +63,10 @@ class Softmax(JointLoss):
     def value(self, y: Array, f: Array) -> Array:
         return jax.nn.logsumexp(f, axis=-1) - jnp.sum(y * f, axis=-1)
 
+    def curvature(self, y: Array, f: Array) -> tuple[Array, Array]:
+        probabilities = jax.nn.softmax(f)
+        return probabilities, jnp.sqrt(probabilities)
+
 
 class MulticlassHinge(JointLoss):
     """max(0, 1 + max_{c≠y} f_c − f_y), after Crammer and Singer (2001)."""

@@ -1,6 +1,6 @@
 """Prediction: a fixed sum of kernel functions, evaluated on any number of rows in bounded memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 from scipy import sparse
 
-from kernax._arrays import Array, Rows, bucket, cast, chunks, compiled, pad
+from kernax._arrays import Array, Rows, bucket, cast, chunks, pad
+from kernax._compile import compiled
 from kernax.kernels import Kernel, Linear
 from kernax.matrices.buffers import find_origin, to_buffer
 from kernax.matrices.matrix import KernelMatrix, Selection
@@ -31,7 +32,7 @@ class Expansion:
         coef: np.ndarray,
         dtype: np.dtype,
         budget: int,
-        group_sizes: Sequence[int] | None = None,
+        group_sizes: np.ndarray | None = None,
     ) -> None:
         self.kernel, self.centers, self.coef, self.dtype, self.budget = kernel, centers, coef, dtype, budget
         self.group_sizes = np.array([len(coef)] if group_sizes is None else group_sizes)
@@ -40,20 +41,30 @@ class Expansion:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_ready": {}}  # device arrays are not saved, so a model loads anywhere
 
-    def __call__(self, X: Array) -> np.ndarray:
+    def __call__(self, X: Array, n_rows: int) -> np.ndarray:
         """A rows × groups × columns array."""
-        result = np.zeros((X.shape[0], len(self.group_sizes), self.coef.shape[1]))
+        result = np.zeros((n_rows, len(self.group_sizes), self.coef.shape[1]))
         if not len(self.coef):
             return result
         if type(self.kernel) is Linear:
-            weights = self._once("weights", lambda: [self.centers[g].T @ self.coef[g] for g in self.groups])
-            return np.stack([X @ group for group in weights], axis=1)
+            return (X @ self.weight_vectors.reshape(X.shape[1], -1)).reshape(result.shape)
         is_split = sparse.issparse(self.centers) and is_wide(self.kernel, self.centers, self.budget)
         row_bytes = 8 * (result[0].size + (2048 if is_split else X.shape[1]))
         with jax.enable_x64(True):
-            for chunk in chunks(X.shape[0], 1, min(MAX_CHUNK_ROWS, self.budget // (8 * row_bytes))):
+            for chunk in chunks(n_rows, 1, min(MAX_CHUNK_ROWS, self.budget // (8 * row_bytes))):
                 result[chunk] = self._on_sparse(X[chunk]) if is_split else self._on_dense(_dense(X[chunk]))
         return result
+
+    def from_block(self, block: np.ndarray) -> np.ndarray:
+        """The same, from kernel values between some rows and the centres."""
+        return np.stack([block[:, group] @ self.coef[group] for group in self.groups], axis=1)
+
+    @property
+    def weight_vectors(self) -> np.ndarray:
+        """For the linear kernel, the features × groups × columns array that X is multiplied by."""
+        return self._once(
+            "weights", lambda: np.stack([self.centers[g].T @ self.coef[g] for g in self.groups], axis=1)
+        )
 
     @property
     def groups(self) -> list[slice]:
@@ -132,4 +143,4 @@ def _squared_norms(buffer: Array, size: int) -> np.ndarray:
 
 @compiled()
 def _group_products(matrix: KernelMatrix, groups: Selection, coef: Array) -> Array:
-    return lax.map(lambda group: matrix.product(group[1], columns=group[0]), (groups, coef))
+    return lax.map(lambda group: matrix.product(group[1], matrix.rows, group[0]), (groups, coef))

@@ -10,7 +10,7 @@ from jax import lax
 
 from kernax._arrays import Array, Rows, cast, count_rows, take, tile_length
 from kernax._pytree import PyTree, static
-from kernax.kernels import Kernel
+from kernax.kernels import Kernel, Linear
 
 # Smaller tiles spend their time waking threads, and larger ones fall out of the cache.
 TILE_ENTRIES = 4608 * 288
@@ -26,6 +26,18 @@ class Selection(NamedTuple):
     @classmethod
     def first(cls, size: Array, length: int) -> Self:
         return cls(jnp.minimum(jnp.arange(length, dtype=jnp.int32), size - 1).astype(jnp.int32), size)
+
+    @classmethod
+    def where(cls, mask: Array, length: int) -> Self:
+        """The first `length` positions at which `mask` holds."""
+        ranks = jnp.cumsum(mask, dtype=jnp.int32)
+        positions = jnp.arange(len(mask), dtype=jnp.int32)
+        index = jnp.zeros(length, jnp.int32).at[jnp.where(mask, ranks - 1, length)].set(positions)
+        return cls(index, jnp.minimum(ranks[-1], length))
+
+    def scatter(self, values: Array) -> Array:
+        """Put `values` at the selected positions of an array of zeros like it."""
+        return jnp.zeros_like(values).at[jnp.where(self.mask, self.index, len(values))].set(values)
 
     @property
     def mask(self) -> Array:
@@ -81,10 +93,14 @@ class KernelMatrix(PyTree):
 
         Derivatives recompute each tile, so they too need only a tile's memory.
         """
+        # A selection is often mostly padding, which half-sized tiles skip more of.
+        divisor = 2 if rows else 1
         rows, columns = rows or self.rows, columns or self.columns
-        height = tile_length(len(rows.index), TILE_ROWS)
-        width = tile_length(len(columns.index), TILE_ENTRIES // height)
+        height = tile_length(len(rows.index), TILE_ROWS // divisor)
+        width = tile_length(len(columns.index), TILE_ENTRIES // divisor // height)
         vectors = jnp.where(columns.mask[:, None], V, 0).astype(self.dtype)
+        if type(self.kernel) is Linear:
+            return take(self.X @ (take(self.Z, columns.index).T @ vectors), rows.index).astype(V.dtype)
         column_tiles = split((take(self.Z, columns.index), vectors), width)
         zeros = jnp.zeros((height, V.shape[1]), V.dtype)
 

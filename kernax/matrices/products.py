@@ -3,8 +3,9 @@
 import jax
 import numpy as np
 
-from kernax._arrays import Array, Rows, bucket, cast, compiled, count_rows, namespace, on_host, pad
+from kernax._arrays import Array, Rows, bucket, cast, count_rows, namespace, on_host, pad
 from kernax._checks import require_rows
+from kernax._compile import compiled
 from kernax.kernels import Kernel
 from kernax.matrices.buffers import find_origin, to_buffer
 from kernax.matrices.matrix import KernelMatrix

@@ -17,14 +17,13 @@ from kernax._arrays import (
     bucket,
     cast,
     chunks,
-    compiled,
     count_rows,
     is_float,
-    is_traced,
     namespace,
     take,
     widest_float,
 )
+from kernax._compile import compiled, is_traced
 from kernax.kernels import Kernel
 from kernax.matrices.buffers import find_origin, to_buffer
 from kernax.matrices.matrix import KernelMatrix, rounding

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernax._arrays import Array, namespace
-from kernax._pytree import PyTree
+from kernax._pytree import PyTree, static
 from kernax.solvers.driver import Status
 
 
@@ -27,6 +27,8 @@ class ConjugateGradients(PyTree):
     reference: Array
     tol: Array
     max_iter: Array
+    is_joint: bool = static(default=False)
+    """Whether the columns together are one unknown."""
 
     def start(self, rhs: Array) -> CGState:
         xp = namespace(rhs)
@@ -35,10 +37,10 @@ class ConjugateGradients(PyTree):
 
     def step(self, state: CGState) -> CGState:
         preconditioned = self.preconditioner(state.residual)
-        energy = jnp.sum(state.residual * preconditioned, axis=0)
+        energy = self._dot(state.residual, preconditioned)
         direction = preconditioned + ratio(energy, state.energy) * state.direction
         image = self.system(direction)
-        length = ratio(energy, jnp.sum(direction * image, axis=0))
+        length = ratio(energy, self._dot(direction, image))
         # A column rests once it is solved, or if the preconditioner has broken down.
         moves = (self._gaps(state.residual) > self.tol) & (length != 0)
         solution = jnp.where(moves, state.solution + length * direction, state.solution)
@@ -47,8 +49,13 @@ class ConjugateGradients(PyTree):
         done = (gap <= self.tol) | (n_iter >= self.max_iter) | ~moves.any()
         return CGState(solution, residual, direction, energy, Status(gap, n_iter, done))
 
+    def _dot(self, left: Array, right: Array) -> Array:
+        return jnp.broadcast_to(jnp.sum(left * right, axis=None if self.is_joint else 0), left.shape[1:])
+
     def _gaps(self, residual: Array) -> Array:
-        return jnp.linalg.norm(residual, axis=0) / jnp.maximum(self.reference, np.finfo(residual.dtype).tiny)
+        return jnp.sqrt(self._dot(residual, residual)) / jnp.maximum(
+            self.reference, np.finfo(residual.dtype).tiny
+        )
 
 
 def ratio(numerator: Array, denominator: Array) -> Array:

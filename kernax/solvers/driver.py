@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 from tqdm.auto import tqdm
 
-from kernax._arrays import Array, compiled, is_traced
+from kernax._arrays import Array
+from kernax._compile import compiled, is_traced
 
 # Python gets control back this often, to show progress and to notice Ctrl-C.
 SECONDS_PER_CALL = 0.3
@@ -42,7 +43,7 @@ class Solution(NamedTuple):
     converged: Array
     hit_rounding: Array
     """Whether a more precise matrix would have got further."""
-    dual: Array | None = None
+    dual: Array = None
     """Each row's cost times its pull. With every row a centre, `coef` tends to this."""
 
     @classmethod
@@ -116,9 +117,14 @@ def _advance(solver: Solver[AnyState], state: AnyState, n_steps: Array) -> AnySt
     ]
 
 
-def repeat(advance: Callable[[Any], Any], carry: Any, until: Callable[[Any], Array]) -> Any:
-    """The loop around `run`, for solvers that rebuild their problem between rounds."""
-    if is_traced(carry):
+def repeat(
+    advance: Callable[[Any], Any], carry: Any, until: Callable[[Any], Array], inputs: Any = None
+) -> Any:
+    """The loop around `run`, for solvers that rebuild their problem between rounds.
+
+    `inputs` is whatever else `advance` reads that may be traced.
+    """
+    if is_traced(carry, inputs):
         return lax.while_loop(lambda carry: ~until(carry), advance, carry)
     while not until(carry):
         carry = advance(carry)
@@ -129,6 +135,6 @@ class Settings(NamedTuple):
     """What every solver takes besides its problem. None leaves the choice to the solver."""
 
     fit_intercept: bool
-    tol: float | None
+    tol: Any
     max_iter: int | None
     progress: Progress

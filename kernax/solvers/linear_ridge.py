@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, compiled, count_rows, is_traced, on_host, pad
+from kernax._arrays import Array, count_rows, on_host, pad
+from kernax._compile import compiled, is_traced
 from kernax.matrices.source import Source
 from kernax.solvers.cg import ratio
 from kernax.solvers.driver import Settings, Solution

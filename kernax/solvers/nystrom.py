@@ -3,8 +3,10 @@
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, compiled
+from kernax._arrays import Array, on_host
+from kernax._compile import compiled
 from kernax.matrices.matrix import KernelMatrix
+from kernax.matrices.products import product
 from kernax.matrices.source import Source
 from kernax.solvers.factor import inverse_cholesky
 
@@ -30,6 +32,13 @@ def whiten_centers(matrix: KernelMatrix, dtype: jnp.dtype, definite: bool) -> tu
         floor = jnp.maximum(relative * jnp.abs(own).max(), -1e-6 * values[0])
         whitener = jnp.where(values > floor, values**-0.5, 0)[:, None] * vectors.T
     return whitener.astype(matrix.dtype), jitter[:, None]
+
+
+def nystrom_features(source: Source, centers: Array) -> tuple[Array, Array]:
+    """The features of every row in use, held whole, and W."""
+    matrix = source.matrix(source.widest_dtype, centers)
+    whitener, _ = whiten_centers(matrix, matrix.dtype, is_definite(source))
+    return on_host(product(matrix, on_host(whitener).T))[: source.size], on_host(whitener)
 
 
 def is_definite(source: Source) -> bool:

@@ -10,16 +10,8 @@ from collections.abc import Callable, Iterator
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import (
-    Array,
-    bucket,
-    compiled,
-    count_rows,
-    is_traced,
-    namespace,
-    on_host,
-    pad,
-)
+from kernax._arrays import Array, bucket, count_rows, namespace, on_host, pad
+from kernax._compile import compiled, is_traced
 from kernax._pytree import PyTree
 from kernax.matrices.matrix import KernelMatrix, rounding
 from kernax.matrices.products import product

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from kernax._arrays import Array, compiled, count_rows, on_host, pad, tile_length
+from kernax._arrays import Array, count_rows, on_host, pad, tile_length
+from kernax._compile import compiled
 from kernax.losses.base import JointLoss, Loss, Tangent, bisect
 from kernax.solvers.cg import ratio
 from kernax.solvers.driver import Settings, Solution, Status, repeat, run

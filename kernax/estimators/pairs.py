@@ -1,0 +1,223 @@
+"""One-against-one classification: a problem for each pair of classes, all solved as one batch."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from scipy.special import expit
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_random_state
+from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from kernax._arrays import bucket
+from kernax.estimators.probability import couple, fit_sigmoid
+from kernax.estimators.svm import SupportVectorMachine
+from kernax.estimators.targets import encode_labels, read_labels
+from kernax.matrices.memory import budget_in_bytes, require_memory
+from kernax.solvers.dual.batch import DualSolver, Outcome
+from kernax.solvers.dual.problem import Problem
+
+N_FOLDS = 5
+# A variable's bounds, target, coefficient and residual, in the list of problems and in their stack.
+BYTES_PER_VARIABLE = 200
+
+
+class Pair(NamedTuple):
+    rows: np.ndarray
+    signs: np.ndarray
+    """+1 on the first class, as in LIBSVM."""
+    columns: np.ndarray
+    """Each row has a coefficient against every other class, and this is the place of the pair's."""
+    weights: np.ndarray
+
+
+class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
+    _parameter_constraints: ClassVar[dict[str, list]] = {
+        **SupportVectorMachine._parameter_constraints,
+        "probability": ["boolean"],
+        "class_weight": [StrOptions({"balanced"}), dict, None],
+        "decision_function_shape": [StrOptions({"ovr", "ovo"})],
+        "break_ties": ["boolean"],
+        "random_state": ["random_state"],
+    }
+    probability: bool
+    class_weight: Any
+    decision_function_shape: str
+    break_ties: bool
+    random_state: Any
+
+    def _problem(self, pair: Pair) -> Problem:
+        raise NotImplementedError
+
+    def _scale(self, outcome: Outcome) -> float:
+        """What turns a problem's coefficients into those of a model with its margin at ±1."""
+        return 1.0
+
+    def _check_feasible(self, pairs: Sequence[Pair]) -> None:
+        pass
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit labels of any type."""
+        with self._fitting() as progress:
+            X, y = self._read(X, reset=True), read_labels(y)
+            sample_weight = self._read_weights(sample_weight, X, y)
+            self.classes_, codes, self.class_weight_, factors = encode_labels(
+                y, sample_weight, self.class_weight
+            )
+            n_classes, C = len(self.classes_), getattr(self, "C", 1.0)
+            self._check_size(np.bincount(codes))
+            source, distinct = self._prepare(X, codes, sample_weight, factors)
+            by_class = np.argsort(codes[distinct.index], kind="stable")
+            source, distinct = self._centred(source.select(by_class)), distinct.reordered(by_class)
+            groups = codes[distinct.index]
+            pairs = _make_pairs(groups, distinct.weights)
+            self._check_feasible(pairs)
+
+            # With two classes, scikit-learn's scores are positive for the second.
+            flip = -1 if n_classes == 2 else 1
+            problems = [self._problem(pair) for pair in pairs]
+            if (previous := self._previous(distinct, n_classes - 1)) is not None:
+                problems = [
+                    problem.starting_near(flip * previous[pair.rows, pair.columns] / scale)
+                    for problem, pair, scale in zip(problems, pairs, self._scales, strict=True)
+                ]
+            solver = self._solver(source, progress, hard_margin=np.isinf(C))
+            outcomes = solver.solve(problems)
+            self._scales: np.ndarray = np.array([self._scale(outcome) for outcome in outcomes])
+            coef, bound = np.zeros((2, source.size, n_classes - 1))
+            for pair, outcome, scale in zip(pairs, outcomes, self._scales, strict=True):
+                coef[pair.rows, pair.columns], bound[pair.rows, pair.columns] = (
+                    flip * scale * outcome.coef,
+                    C * scale,
+                )
+            intercept = flip * self._scales * [outcome.multipliers.mean() for outcome in outcomes]
+            self._keep(source, X, distinct, coef, bound, intercept, outcomes, groups)
+
+            counts = distinct.weights / factors[distinct.index]
+            sigmoids = (
+                self._calibrate(solver, pairs, outcomes, groups, counts)
+                if self.probability
+                else np.empty((0, 2))
+            )
+            self.probA_, self.probB_ = sigmoids.T
+        return self
+
+    def _check_size(self, class_sizes: np.ndarray) -> None:
+        n_classes = len(class_sizes)
+        n_pairs = n_classes * (n_classes - 1) // 2
+        n_variables = max((n_classes - 1) * class_sizes.sum(), n_pairs * bucket(2 * class_sizes.min()))
+        job = f"Fitting all {n_pairs:,} pairs of {n_classes:,} classes"
+        remedy = "use KernelClassifier, which learns all classes at once"
+        require_memory(BYTES_PER_VARIABLE * n_variables, budget_in_bytes(self.memory_budget), job, remedy)
+
+    def _calibrate(
+        self,
+        solver: DualSolver,
+        pairs: Sequence[Pair],
+        outcomes: Sequence[Outcome],
+        groups: np.ndarray,
+        counts: np.ndarray,
+    ) -> np.ndarray:
+        """Platt's sigmoid for each pair, fitted to cross-validated decision values."""
+        random = check_random_state(self.random_state)
+        order = np.lexsort((random.rand(len(counts)), groups))
+        folds = np.argsort(order) % N_FOLDS
+        values = [np.zeros(len(pair.rows)) for pair in pairs]
+        for fold in range(N_FOLDS):
+            # Held-out rows stay in with no weight, so their residuals give their decision values.
+            problems = [
+                self._problem(pair._replace(weights=pair.weights * (folds[pair.rows] != fold))).starting_near(
+                    whole.coef
+                )
+                for pair, whole in zip(pairs, outcomes, strict=True)
+            ]
+            for pair, problem, outcome, found in zip(
+                pairs, problems, solver.solve(problems), values, strict=True
+            ):
+                scores = problem.variables.y - outcome.residual + outcome.multipliers.mean()
+                np.copyto(found, self._scale(outcome) * scores, where=folds[pair.rows] == fold)
+        return np.array(
+            [
+                fit_sigmoid(found, pair.signs, counts[pair.rows])
+                for pair, found in zip(pairs, values, strict=True)
+            ]
+        )
+
+    def _combine(self, sums: np.ndarray) -> np.ndarray:
+        first, second = np.triu_indices(len(self.classes_), 1)
+        return sums[:, first, second - 1] + sums[:, second, first]
+
+    def _for_first(self, sums: np.ndarray) -> np.ndarray:
+        """Each pair's decision value, positive for its first class."""
+        return (self._combine(sums) + self.intercept_) * (-1 if len(self.classes_) == 2 else 1)
+
+    def _tally(self, for_first: np.ndarray, for_second: np.ndarray) -> np.ndarray:
+        """Each class's total over its pairs."""
+        n_classes = len(self.classes_)
+        first, second = np.triu_indices(n_classes, 1)
+        table = np.zeros((n_classes, n_classes, len(for_first)), for_first.dtype)
+        table[first, second], table[second, first] = for_first.T, for_second.T
+        return table.sum(axis=1).T
+
+    def _ranked(self, sums: np.ndarray) -> np.ndarray:
+        """Votes, plus a confidence too small to overturn a vote."""
+        values = self._for_first(sums)
+        confidence = self._tally(values, -values)
+        return self._tally(values >= 0, values < 0) + confidence / (3 * (np.abs(confidence) + 1))
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """One score with two classes. With more, one for each class or, for "ovo", for each pair."""
+        check_is_fitted(self)
+        if len(self.classes_) == 2:
+            return self._evaluate(X, lambda sums: -self._for_first(sums)[:, 0])
+        return self._evaluate(X, self._ranked if self.decision_function_shape == "ovr" else self._for_first)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The class that wins most pairs. A tie goes to the first, unless `break_ties` is set."""
+        if self.break_ties and self.decision_function_shape == "ovo":
+            raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
+
+        def winners(sums: np.ndarray) -> np.ndarray:
+            if self.break_ties and len(self.classes_) > 2:
+                return self._ranked(sums).argmax(axis=1)
+            first_wins = self._for_first(sums) > 0
+            return self._tally(first_wins, ~first_wins).argmax(axis=1)
+
+        return self._evaluate(X, lambda sums: self.classes_[winners(sums)])
+
+    def _has_probabilities(self) -> bool:
+        if not self.probability:
+            raise AttributeError("predict_proba is not available when probability=False")
+        return True
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each class, by Platt scaling and pairwise coupling."""
+        check_is_fitted(self)
+        if not len(self.probA_):
+            raise NotFittedError("predict_proba is not available when fitted with probability=False")
+
+        def probabilities(sums: np.ndarray) -> np.ndarray:
+            return couple(expit(-(self.probA_ * self._for_first(sums) + self.probB_)), len(self.classes_))
+
+        return self._evaluate(X, probabilities)
+
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
+        return np.log(self.predict_proba(X))
+
+
+def _make_pairs(groups: np.ndarray, weights: np.ndarray) -> list[Pair]:
+    members = np.split(np.arange(len(groups), dtype=np.int32), np.flatnonzero(np.diff(groups)) + 1)
+    pairs = []
+    for first, second in zip(*np.triu_indices(len(members), 1), strict=True):
+        rows = np.concatenate([members[first], members[second]])
+        is_first = groups[rows] == first
+        pairs.append(
+            Pair(rows, np.where(is_first, 1.0, -1.0), np.where(is_first, second - 1, first), weights[rows])
+        )
+    return pairs

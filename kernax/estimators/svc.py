@@ -1,0 +1,147 @@
+"""Support vector classifiers with scikit-learn's interface and LIBSVM's answers."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from kernax.estimators.pairs import Pair, PairwiseClassifier
+from kernax.estimators.svm import COST, FRACTION
+from kernax.losses import Hinge
+from kernax.solvers.dual import formulations
+from kernax.solvers.dual.batch import Outcome
+from kernax.solvers.dual.problem import Problem
+
+
+class SVC(PairwiseClassifier):
+    """The C-support vector classifier, with the parameters and attributes of `sklearn.svm.SVC`.
+
+    These differ from scikit-learn's, or are new:
+
+    Args:
+        kernel: Also any other kernel's name, or a `kernax.kernels.Kernel`.
+        gamma: Also one for each feature.
+        cache_size: Megabytes for kernel values. By default the problem and the machine decide.
+        verbose: Whether to show a progress bar. None shows one on long fits in a terminal or notebook.
+        warm_start: Whether to start from the last fit, where that had as many rows and classes.
+        memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
+
+    Attributes:
+        converged_, gap_: Whether the freshly checked optimality gap is within `tol`, and that gap.
+
+    >>> model = SVC(kernel="linear").fit([[-2], [-1], [1], [2]], ["no", "no", "yes", "yes"])
+    >>> model.support_.tolist(), model.predict([[0.5]]).tolist()
+    ([1, 2], ['yes'])
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list]] = {
+        **PairwiseClassifier._parameter_constraints,
+        "C": [COST],
+    }
+
+    def __init__(
+        self,
+        *,
+        C: float = 1.0,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: Any = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        probability: bool = False,
+        tol: float = 1e-3,
+        cache_size: float | None = None,
+        class_weight: Any = None,
+        verbose: bool | None = False,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        break_ties: bool = False,
+        random_state: Any = None,
+        warm_start: bool = False,
+        memory_budget: float | str | None = None,
+    ) -> None:
+        self.C = C
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.shrinking = shrinking
+        self.probability = probability
+        self.tol = tol
+        self.cache_size = cache_size
+        self.class_weight = class_weight
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.decision_function_shape = decision_function_shape
+        self.break_ties = break_ties
+        self.random_state = random_state
+        self.warm_start = warm_start
+        self.memory_budget = memory_budget
+
+    def _problem(self, pair: Pair) -> Problem:
+        return formulations.for_loss(Hinge(), pair.rows, pair.signs, pair.weights, float(self.C), self.tol)
+
+
+class NuSVC(PairwiseClassifier):
+    """`SVC` with ν in place of C: at most that share of rows violate the margin, and at least it support it.
+
+    >>> NuSVC(nu=0.5).fit([[-2], [-1], [1], [2]], [0, 0, 1, 1]).predict([[0.5]]).tolist()
+    [1]
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list]] = {
+        **PairwiseClassifier._parameter_constraints,
+        "nu": [FRACTION],
+    }
+
+    def __init__(
+        self,
+        *,
+        nu: float = 0.5,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: Any = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        probability: bool = False,
+        tol: float = 1e-3,
+        cache_size: float | None = None,
+        class_weight: Any = None,
+        verbose: bool | None = False,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        break_ties: bool = False,
+        random_state: Any = None,
+        warm_start: bool = False,
+        memory_budget: float | str | None = None,
+    ) -> None:
+        self.nu = nu
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.shrinking = shrinking
+        self.probability = probability
+        self.tol = tol
+        self.cache_size = cache_size
+        self.class_weight = class_weight
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.decision_function_shape = decision_function_shape
+        self.break_ties = break_ties
+        self.random_state = random_state
+        self.warm_start = warm_start
+        self.memory_budget = memory_budget
+
+    def _check_feasible(self, pairs: Sequence[Pair]) -> None:
+        limit = min(formulations.largest_nu(pair.signs, pair.weights) for pair in pairs)
+        if self.nu > limit * (1 + 1e-12):
+            raise ValueError(
+                f"specified nu is infeasible: nu={self.nu} is more than twice the smaller class's share "
+                f"of some pair of classes. Use nu <= {limit:.3g}, or class_weight='balanced'."
+            )
+
+    def _problem(self, pair: Pair) -> Problem:
+        return formulations.nu_classification(pair.rows, pair.signs, pair.weights, self.nu, self.tol)
+
+    def _scale(self, outcome: Outcome) -> float:
+        margin = (outcome.multipliers[1] - outcome.multipliers[0]) / 2
+        return 1 / margin if margin > 0 else 1.0  # classes that overlap more than ν allows leave no margin

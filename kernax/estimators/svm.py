@@ -1,0 +1,119 @@
+"""What scikit-learn's five support vector machines share."""
+
+import dataclasses
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils._param_validation import Interval
+from sklearn.utils.validation import _num_samples, check_is_fitted
+
+from kernax._arrays import Array
+from kernax.estimators.base import POSITIVE, KernelEstimator
+from kernax.estimators.repeats import Distinct
+from kernax.kernels import Linear
+from kernax.matrices.buffers import typical_row
+from kernax.matrices.memory import MEGABYTE
+from kernax.matrices.source import Source
+from kernax.solvers.driver import Progress, Solution
+from kernax.solvers.dual.batch import DualSolver, Options, Outcome
+from kernax.solvers.exact import InseparableError
+
+COST = Interval(Real, 0, None, closed="right")
+FRACTION = Interval(Real, 0, 1, closed="right")
+
+
+class SupportVectorMachine(KernelEstimator):
+    _parameter_constraints: ClassVar[dict[str, list]] = {
+        **KernelEstimator._parameter_constraints,
+        "degree": [Interval(Integral, 0, None, closed="left")],
+        "tol": [POSITIVE],
+        "shrinking": ["boolean"],
+        "cache_size": [POSITIVE, None],
+        "max_iter": [Interval(Integral, -1, None, closed="left")],
+        "warm_start": ["boolean"],
+    }
+    tol: float
+    shrinking: bool
+    cache_size: float | None
+    max_iter: int
+    warm_start: bool
+
+    def _solver(self, source: Source, progress: Progress, hard_margin: bool = False) -> DualSolver:
+        cache_bytes = np.inf if self.cache_size is None else self.cache_size * MEGABYTE
+        max_iter = None if self.max_iter == -1 else self.max_iter
+        return DualSolver(
+            source, self.tol, Options(progress, max_iter, cache_bytes, self.shrinking, hard_margin)
+        )
+
+    def _centred(self, source: Source) -> Source:
+        """Where the coefficients add up to zero, shifting X changes only a linear model's intercept."""
+        is_linear = type(source.kernel) is Linear
+        return dataclasses.replace(source, shift=typical_row(source.rows)) if is_linear else source
+
+    def _previous(self, distinct: Distinct, n_columns: int) -> np.ndarray | None:
+        """For a warm start, the last coefficients on the distinct rows, if they have this fit's shape."""
+        if not (self.warm_start and hasattr(self, "support_")):
+            return None
+        if (self.shape_fit_[0], self._support_coef.shape[1]) != (len(distinct.group), n_columns):
+            return None
+        return distinct.gather(self.support_, self._support_coef)
+
+    def _keep(
+        self,
+        source: Source,
+        X: Any,
+        distinct: Distinct,
+        coef: np.ndarray,
+        bound: Array,
+        intercept: np.ndarray,
+        outcomes: Sequence[Outcome],
+        groups: np.ndarray,
+    ) -> None:
+        """Set the fitted attributes. Rows of `coef` are distinct rows, sorted by their `groups`."""
+        if any(outcome.is_inseparable for outcome in outcomes):
+            raise InseparableError
+        gap, n_iter = np.array([(outcome.worst_gap, outcome.n_iter) for outcome in outcomes]).T
+        self._report(Solution(coef, intercept, gap, gap, n_iter.astype(int), gap <= self.tol, False))
+        n_groups, is_support = groups[-1] + 1, coef.any(axis=1)
+        sizes = np.bincount(groups[is_support], minlength=n_groups)
+        # LIBSVM's own answer is only good to about tol, so predictions need be no better.
+        self._keep_expansion(source, X, distinct.index[is_support], coef[is_support], self.tol / 1e-3, sizes)
+
+        filled = distinct.fill(coef, bound)
+        support = np.flatnonzero(filled.any(axis=1))
+        self.support_ = support[np.argsort(groups[distinct.group[support]], kind="stable")].astype(np.int32)
+        self.n_support_ = np.bincount(groups[distinct.group[support]], minlength=n_groups).astype(np.int32)
+        self._support_coef = filled[self.support_]
+        has_vectors = not (self._is_precomputed or self._is_plain_callable)
+        self.support_vectors_ = (
+            X[self.support_].astype(np.float64, copy=False) if has_vectors else np.empty((0, 0))
+        )
+        as_matrix = sparse.csr_array if sparse.issparse(self.support_vectors_) else np.array
+        self.dual_coef_ = as_matrix(self._support_coef.T)
+        self.intercept_ = intercept
+        if source.shift is not None:
+            self.intercept_ = intercept - self._weight_vectors() @ source.shift
+        self.fit_status_ = int(not self.converged_)
+        self.shape_fit_: tuple[int, ...] = getattr(X, "shape", (_num_samples(X),))
+        self.n_iter_: Any = n_iter.astype(np.int32)
+
+    def _combine(self, sums: np.ndarray) -> np.ndarray:
+        """From the expansion's rows × groups × columns to one column for each problem."""
+        return sums[:, 0]
+
+    def _weight_vectors(self) -> np.ndarray:
+        return self._combine(self._expansion.weight_vectors).T
+
+    @property
+    def coef_(self) -> Any:
+        """With the linear kernel, the weight of each feature: one read-only row for each problem."""
+        check_is_fitted(self)
+        if type(self.kernel_) is not Linear:
+            raise AttributeError("coef_ is only available when using a linear kernel")
+        weights = np.array(self._weight_vectors())
+        coef = sparse.csr_array(weights) if sparse.issparse(self.support_vectors_) else weights
+        (coef.data if sparse.issparse(coef) else coef).flags.writeable = False
+        return coef

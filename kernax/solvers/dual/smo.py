@@ -1,0 +1,149 @@
+"""Sequential minimal optimisation with second-order selection (Fan, Chen and Lin, 2005).
+
+A step is a few passes over a short vector, so its cost is all in how XLA compiles the loop.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from kernax._arrays import Array, at, put
+from kernax._compile import as_one_function
+from kernax.solvers.dual.problem import Extremes, Variables, of_group
+
+STEPS_BETWEEN_CHECKS = 32
+
+
+def lane_argmax(scores: Array, n_lanes: int) -> Array:
+    """For each lane l, the position p ≡ l (mod n_lanes) of its largest score, to about four digits."""
+    depth = len(scores) // n_lanes
+    return _unpack(
+        _pack(scores, jnp.arange(len(scores)) // n_lanes, depth).reshape(depth, -1).max(0), depth
+    ) * n_lanes + jnp.arange(n_lanes, dtype=jnp.int32)
+
+
+def argmax(scores: Array) -> Array:
+    """The position of the largest score, to about four digits, in a fifth of `jnp.argmax`'s time."""
+    return _unpack(_largest(_pack(scores, jnp.arange(len(scores)), len(scores))), len(scores))
+
+
+def _largest(values: Array) -> Array:
+    if len(values) % 32 == 0:  # XLA vectorises an elementwise maximum, but not a long reduction
+        values = lax.optimization_barrier(functools.reduce(jnp.maximum, jnp.split(values, len(values) // 32)))
+    return values.max()
+
+
+def _pack(scores: Array, positions: Array, count: int) -> Array:
+    """Integers that sort as the scores do, with the positions in their lowest bits."""
+    bits = lax.bitcast_convert_type(scores.astype(jnp.float32), jnp.int32)
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return ordered & -(1 << count.bit_length()) | positions.astype(jnp.int32)
+
+
+def _unpack(packed: Array, count: int) -> Array:
+    return packed & ((1 << count.bit_length()) - 1)
+
+
+class _Iterate(NamedTuple):
+    coef: Array
+    residual: Array
+    rise: Array
+    fall: Array
+    n_moves: Array
+
+
+class _Constants(NamedTuple):
+    block: Array
+    variables: Variables
+    curvature: Array
+    largest_curvature: Array
+    unit: Array
+    """Of the residuals. Selection compares in float32, so they are kept near 1."""
+    target: Array
+    max_steps: Array
+
+
+def smo(
+    block: Array,
+    variables: Variables,
+    coef: Array,
+    residual: Array,
+    target: Array,
+    max_steps: Array,
+    n_groups: int,
+) -> tuple[Array, Array]:
+    """Move weight between pairs until the gap is below `target`. Returns `coef` and the number of moves.
+
+    `block` is the variables' own kernel matrix, and its dtype is that of the long vectors.
+    """
+    dtype, rise, fall = block.dtype, variables.rise(coef), variables.fall(coef)
+    extremes = Extremes.of(residual + rise, residual + fall, variables.group, n_groups)
+    unit = jnp.where(extremes.gap > 0, extremes.gap, 1)
+    vectors = (residual - of_group(extremes.middle, variables.group), rise, fall)
+    start = _Iterate(coef, *((vector / unit).astype(dtype) for vector in vectors), jnp.int32(0))
+    curvature = (jnp.diag(block) + variables.ridge).astype(dtype)
+    largest = jnp.maximum(jnp.abs(curvature).max(), jnp.finfo(dtype).tiny ** 0.5)
+    constants = _Constants(block, variables, curvature, largest, unit, target, max_steps.astype(jnp.int32))
+    end = as_one_function(functools.partial(_iterate, n_groups), constants, start, extremes.gap > target)
+    return end.coef, end.n_moves
+
+
+def _iterate(n_groups: int, constants: _Constants, start: _Iterate, is_needed: Array) -> _Iterate:
+    def burst(carry: tuple[Array, _Iterate, Array]) -> tuple[Array, _Iterate, Array]:
+        turn, before, _ = carry
+        end = jnp.minimum(turn + STEPS_BETWEEN_CHECKS, constants.max_steps)
+        state = lax.fori_loop(turn, end, functools.partial(_step, n_groups, constants), before)
+        gains, losses = state.residual + state.rise, state.residual + state.fall
+        members = [
+            constants.variables.group == number if n_groups > 1 else True for number in range(n_groups)
+        ]
+        gaps = [
+            _largest(jnp.where(m, gains, -jnp.inf)) + _largest(jnp.where(m, -losses, -jnp.inf))
+            for m in members
+        ]
+        gap = functools.reduce(jnp.maximum, gaps) * constants.unit
+        return (
+            end,
+            state,
+            (gap > constants.target) & (end < constants.max_steps) & (state.n_moves > before.n_moves),
+        )
+
+    return lax.while_loop(lambda carry: carry[2], burst, (jnp.int32(0), start, is_needed))[1]
+
+
+def _step(n_groups: int, constants: _Constants, turn: Array, state: _Iterate) -> _Iterate:
+    """Raise the variable i that gains most, and lower the j that makes the best partner for it."""
+    block, variables, curvature, largest, unit, *_ = constants
+    coef, residual, rise, fall, n_moves = state
+    # Flat or concave directions are given this curvature, so that the step runs to a bound.
+    least = 4 * jnp.finfo(block.dtype).eps * largest
+    in_turn = variables.group == turn % n_groups if n_groups > 1 else True
+    i = argmax(jnp.where(in_turn, residual + rise, -jnp.inf))
+    row_i, gain = at(block, i), at(residual, i) + at(rise, i)
+    violations = jnp.where(in_turn, jnp.maximum(gain - residual - fall, 0), 0)
+    j = argmax(violations**2 * largest / jnp.maximum(at(curvature, i) + curvature - 2 * row_i, least))
+
+    violation = gain - at(residual, j) - at(fall, j)
+    bend = jnp.maximum(at(curvature, i) + at(curvature, j) - 2 * at(row_i, j), least)
+    first, second = (jax.tree.map(functools.partial(at, index=k), variables) for k in (i, j))
+    old_i, old_j = at(coef, i), at(coef, j)
+    # With ε > 0 the slope jumps at zero, so a step stops there.
+    ceiling = jnp.where((old_i < 0) & (first.epsilon > 0), jnp.minimum(first.upper, 0), first.upper)
+    floor = jnp.where((old_j > 0) & (second.epsilon > 0), jnp.maximum(second.lower, 0), second.lower)
+    amount = jnp.minimum(unit * violation / bend, jnp.minimum(ceiling - old_i, old_j - floor))
+    is_pair = (first.group == turn % n_groups) & (second.group == first.group) if n_groups > 1 else True
+    amount = jnp.where((violation > 0) & is_pair, amount, 0)
+    new_i = jnp.where(amount >= ceiling - old_i, ceiling, old_i + amount)
+    new_j = jnp.where(amount >= old_j - floor, floor, old_j - amount)
+
+    # Taking off the gain too keeps the largest scores near zero, where `argmax` has digits to spare.
+    moved = (amount / unit).astype(block.dtype)
+    residual = residual - moved * (row_i - at(block, j)) - jnp.where(in_turn & (amount > 0), gain, 0)
+    for k, variable, new, change in ((i, first, new_i, moved), (j, second, new_j, -moved)):
+        coef = put(coef, k, new)
+        residual = put(residual, k, at(residual, k) - change * variable.ridge)
+        rise, fall = put(rise, k, variable.rise(new) / unit), put(fall, k, variable.fall(new) / unit)
+    return _Iterate(coef, residual, rise, fall, n_moves + (amount > 0))

@@ -1,0 +1,143 @@
+"""The exact model on all rows, by the method that suits the loss."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kernax._arrays import Array, bucket, cast, namespace, on_host, pad
+from kernax._compile import compiled
+from kernax.losses import JointLoss, Loss, MulticlassHinge, PiecewiseQuadratic, Softmax, Squared
+from kernax.matrices.source import Source
+from kernax.matrices.stored import store
+from kernax.solvers.driver import Settings, Solution, repeat
+from kernax.solvers.dual import formulations
+from kernax.solvers.dual.batch import DualSolver, Options, Outcome
+from kernax.solvers.joint_hinge import solve_joint_hinge
+from kernax.solvers.newton import solve_newton
+from kernax.solvers.ridge import solve_ridge
+
+DEFAULT_TOL = 1e-3
+MAX_TIGHTENINGS = 8
+
+
+class InseparableError(ValueError):
+    def __init__(self) -> None:
+        super().__init__(
+            "C=inf asks for a hard margin, but the classes cannot be separated with this kernel. "
+            "Use a finite C, or a narrower kernel (a larger gamma)."
+        )
+
+
+def solve_exact(
+    source: Source, loss: Loss, y: Array, weights: Array, C: Array, settings: Settings, init: Solution | None
+) -> Solution:
+    """Minimise ½‖f‖² + C Σ_i weights_i·loss(y_i, f(x_i)). `init.coef` is a guess at the dual."""
+    if type(loss) is Squared:
+        return solve_ridge(source, y, weights, 1 / (C + 0 * y[0, :1]), settings, init and init.coef)
+    settings = settings._replace(tol=settings.tol or DEFAULT_TOL)
+    if isinstance(loss, PiecewiseQuadratic):
+        return _solve_dual(source, loss, y, weights, C, settings, init)
+    if isinstance(loss, JointLoss) and not isinstance(loss, MulticlassHinge | Softmax):
+        raise ValueError(f"There is no exact solver for {type(loss).__name__}. Use solver='sgd'.")
+    matrix = source.matrix(source.widest_dtype)
+    matrix = matrix if source.is_traced else store(matrix, source.budget // 2)
+    xp = namespace(weights, C)
+    cost = xp.where(weights > 0, C, 0) * weights
+    if isinstance(loss, MulticlassHinge):
+        return solve_joint_hinge(matrix, y, cost, settings, init)
+    if not source.is_traced and np.isinf(C):
+        raise ValueError(f"With C=inf, {type(loss).__name__} has no minimum to find. Use a finite C.")
+    return solve_newton(matrix, loss, y, cost, settings, init)
+
+
+class _Attempt(NamedTuple):
+    solution: Solution
+    tightness: Array
+    """For each target, the share of the tolerance that its violations are held to."""
+    n_attempts: Array
+    can_improve: Array
+
+
+def _solve_dual(
+    source: Source,
+    loss: PiecewiseQuadratic,
+    y: Array,
+    weights: Array,
+    C: Array,
+    settings: Settings,
+    init: Solution | None,
+) -> Solution:
+    """The gap is the larger of LIBSVM's, in units of y's spread, and the relative duality gap.
+
+    At large C the first can be small while the second is not, so the first is tightened until both are.
+    """
+    fit_intercept, tol, max_iter, progress = settings
+    xp, (n_rows, n_targets) = namespace(y, weights, C, loss), y.shape
+    is_hard = not source.is_traced and bool(np.isinf(C))
+    solver = DualSolver(source, tol, Options(progress, max_iter, hard_margin=is_hard))
+    unit = 1 + 0 * y[0] if loss.needs_signs else _spread(y, weights, fit_intercept)
+    rows, length = np.arange(n_rows, dtype=np.int32), bucket(n_rows)
+
+    def attempt(last: _Attempt) -> _Attempt:
+        problems = []
+        for column, guess, share in zip(y.T, last.solution.coef.T, unit * last.tightness, strict=True):
+            problem = formulations.for_loss(loss, rows, column, weights, C, tol * share, fit_intercept)
+            if not fit_intercept:
+                guess = namespace(guess).append(guess, -guess.sum())
+            problems.append(problem.starting_near(guess))
+        outcomes = solver.solve(problems)
+        xp = namespace(outcomes)
+        outcome = Outcome(*(xp.stack(fields, axis=-1) for fields in zip(*outcomes, strict=True)))
+        if is_hard and outcome.is_inseparable.any():
+            raise InseparableError
+        coef, intercept = outcome.coef[:n_rows], fit_intercept * outcome.multipliers[0]
+        padded = (pad(part, length) for part in (y, weights[:, None], coef, outcome.residual[:n_rows]))
+        objective, duality_gap = on_host(_objectives(loss, C, intercept, *padded))
+        violation = outcome.worst_gap / unit
+        gap, n_iter = xp.maximum(violation, duality_gap).max(), last.solution.n_iter + outcome.n_iter.max()
+        solution = Solution(coef, intercept, objective.sum(), gap, n_iter, gap <= tol, np.False_, coef)
+        tightness = xp.where(
+            duality_gap > tol,
+            last.tightness * xp.maximum(tol / 2 / xp.maximum(duality_gap, tol), 0.01),
+            last.tightness,
+        )
+        return _Attempt(solution, tightness, last.n_attempts + 1, xp.all(violation <= tol * last.tightness))
+
+    def is_done(last: _Attempt) -> Array:
+        return last.solution.converged | ~last.can_improve | (last.n_attempts >= MAX_TIGHTENINGS)
+
+    guess = 0 * y if init is None else init.coef
+    start = cast(Solution(guess, 0 * y[0], np.inf, np.inf, np.int32(0), np.False_, np.False_, guess), y.dtype)
+    first = _Attempt(start, xp.ones(n_targets, y.dtype), np.int32(0), np.True_)
+    return repeat(
+        attempt, first, is_done, (source.kernel, source.rows, source.index, loss, weights, C)
+    ).solution
+
+
+def _spread(y: Array, weights: Array, is_centred: bool) -> Array:
+    """The mean absolute deviation of each column, or 1 if there is none."""
+    xp, share = namespace(y, weights), weights / weights.sum()
+    spread = share @ xp.abs(y - is_centred * (share @ y))
+    return xp.where(spread > 1e-12 * (share @ xp.abs(y)), spread, 1 + share @ xp.abs(y))
+
+
+@compiled()
+def _objectives(
+    loss: PiecewiseQuadratic,
+    C: Array,
+    intercept: Array,
+    y: Array,
+    weights: Array,
+    coef: Array,
+    residual: Array,
+) -> tuple[Array, Array]:
+    """For each target, the objective and the relative duality gap. An infinite C makes the loss a constraint."""
+    xp, form, cost = namespace(y), loss.dual_form(y), C * weights
+    shrinkage = xp.where(cost > 0, form.ridge * coef / cost, 0)
+    values = y - residual - shrinkage
+    penalty = xp.sum(coef * values, axis=0) / 2
+    objective = penalty + xp.sum(
+        xp.where(xp.isfinite(cost), cost, 0) * loss.value(y, values + intercept), axis=0
+    )
+    bound = xp.sum(coef * (y - intercept - shrinkage / 2) - form.epsilon * xp.abs(coef), axis=0) - penalty
+    return objective, xp.where(coef.any(axis=0) & xp.isfinite(C), 1 - bound / objective, 0)

@@ -1,0 +1,180 @@
+"""The exact dual of the joint multi-class hinge:
+
+    minimise    Σ_c (½ a_cᵀK a_c − y_cᵀa_c)
+    subject to  a ≤ cost·y,  with each row of a adding up to zero
+
+With intercepts each column must add up to zero too. No move of two variables keeps both kinds of sum,
+so that constraint is left to the method of multipliers, which adds a constant to K.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kernax._arrays import Array, at, count_rows, on_host, pad, put, take
+from kernax._compile import as_one_function, compiled
+from kernax._pytree import PyTree
+from kernax.losses import MulticlassHinge
+from kernax.matrices.matrix import KernelMatrix, Selection
+from kernax.solvers.driver import Settings, Solution, Status, repeat, run
+from kernax.solvers.dual.smo import argmax, lane_argmax
+
+SET_SIZE = 288
+
+
+class JointState(NamedTuple):
+    coef: Array
+    values: Array
+    """K·coef."""
+    intercept: Array
+    working_set: Array
+    tol: Array
+    """For the rows' violations. It falls until the duality gap, too, is within the tolerance."""
+    objective: Array
+    status: Status
+
+
+def _violations(coef: Array, upper: Array, residual: Array) -> Array:
+    """For arrays of classes × rows, what each row gains from the best move between two of its classes."""
+    return jnp.maximum(jnp.where(coef < upper, residual, -jnp.inf).max(0) - residual.min(0), 0)
+
+
+class JointHinge(PyTree):
+    matrix: KernelMatrix
+    y: Array
+    cost: Array
+    constant: Array
+    max_iter: Array
+
+    @property
+    def upper(self) -> Array:
+        return jnp.where(self.y > 0, self.cost, 0)
+
+    def measure(self, state: JointState) -> tuple[Array, Array, Array]:
+        """The residuals, each row's violation, and the move that the intercept is due."""
+        drift = self.constant * state.coef.sum(0)
+        residual = self.y - state.values - state.intercept - drift
+        return residual, _violations(state.coef.T, self.upper.T, residual.T), drift
+
+    def step(self, state: JointState) -> JointState:
+        residual, violations, _ = self.measure(state)
+        positions = self._choose(state, violations)
+        rows, is_real = take(self.matrix.rows.index, positions), (positions < len(violations))[:, None]
+        old, target = take(state.coef, positions), jnp.maximum(violations.max() / 4, state.tol / 2)
+        upper = jnp.where(is_real, take(self.upper, positions), old)
+        block = self.matrix.block(rows, rows) + self.constant
+        new, n_moves = as_one_function(_improve, block, upper.T, old.T, take(residual, positions).T, target)
+        values = state.values + self.matrix.product(new.T - old, columns=Selection(rows, len(rows)))
+        state = state._replace(coef=state.coef.at[positions].set(new.T), values=values, working_set=positions)
+
+        _, violations, drift = self.measure(state)
+        gap, is_due = (
+            jnp.maximum(violations.max(), jnp.abs(drift).max()),
+            violations.max() <= jnp.abs(drift).max(),
+        )
+        n_iter = state.status.n_iter + jnp.maximum(n_moves, len(rows))
+        done = ~(gap > state.tol) | (n_iter >= self.max_iter)
+        return state._replace(
+            intercept=state.intercept + (is_due & ~done) * drift, status=Status(gap, n_iter, done)
+        )
+
+    def _choose(self, state: JointState, violations: Array) -> Array:
+        """Half the last set, rows on the margin first, and the worst violators."""
+        last, length = state.working_set, len(violations)
+        is_on_margin = jnp.sum(take(state.coef < self.upper, last), axis=1) > 1
+        kept = last[jnp.argsort(~is_on_margin | (last == length), stable=True)[: len(last) // 2]]
+        scores = violations.at[kept].set(-1)
+        best = lane_argmax(scores, len(kept))
+        return jnp.concatenate([jnp.where(scores[best] >= 0, best, length), kept])
+
+
+def _improve(block: Array, upper: Array, coef: Array, residual: Array, target: Array) -> tuple[Array, Array]:
+    """Move weight between two classes of the worst row, again and again. Arrays are classes × rows."""
+    floor = jnp.finfo(block.dtype).tiny ** 0.5
+
+    def step(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        coef, residual, n_moves, _ = carry
+        row = argmax(_violations(coef, upper, residual) / target)
+        own, room = at(residual.T, row), at(upper.T, row) - at(coef.T, row)
+        gains = jnp.where(room > 0, own, -jnp.inf)
+        rising, falling, violation = (
+            jnp.argmax(gains),
+            jnp.argmin(own),
+            jnp.maximum(gains.max() - own.min(), 0),
+        )
+        kernel_row = at(block, row)
+        amount = jnp.minimum(violation / jnp.maximum(2 * at(kernel_row, row), floor), at(room, rising))
+        raised = jnp.where(amount >= at(room, rising), upper[rising, row], coef[rising, row] + amount)
+        coef = coef.at[rising, row].set(raised)
+        coef = coef.at[falling, row].set(coef[falling, row] - amount)
+        for label, sign in (rising, -1), (falling, 1):
+            residual = put(residual, label, at(residual, label) + sign * amount * kernel_row)
+        return coef, residual, n_moves + 1, violation > target
+
+    start = (coef, residual, jnp.int32(0), jnp.bool_(True))
+    coef, _, n_moves, _ = lax.while_loop(lambda carry: carry[3] & (carry[2] < 20 * len(block)), step, start)
+    return coef, n_moves
+
+
+def solve_joint_hinge(
+    matrix: KernelMatrix, y: Array, cost: Array, settings: Settings, init: Solution | None
+) -> Solution:
+    """Stop when fresh values put both the violations and the relative duality gap within tol."""
+    length, tol = count_rows(matrix.X), settings.tol
+    max_iter = np.int32(min(settings.max_iter or 5000 * (1000 + len(y)), 2e9))
+    solver = JointHinge(matrix, pad(y, length), pad(cost, length)[:, None], 0.0, max_iter)
+    coef, intercept = (
+        (0 * y, 0 * y[0]) if init is None else (init.coef, settings.fit_intercept * init.intercept)
+    )
+    constant, state = _start(solver, pad(coef, length), intercept, tol, settings.fit_intercept)
+    solver = solver.replace(constant=constant)
+
+    def check(state: JointState) -> JointState:
+        return _check(solver, state, tol)
+
+    state = repeat(
+        lambda state: check(run(solver, state, settings.progress)),
+        check(state),
+        lambda state: state.status.done,
+    )
+    end = on_host(state)
+    gap, n_iter, _ = end.status
+    intercept = end.intercept + on_host(constant) * end.coef.sum(0)
+    return Solution(end.coef[: len(y)], intercept, end.objective, gap, n_iter, gap <= tol, False)
+
+
+@compiled()
+def _start(
+    solver: JointHinge, guess: Array, intercept: Array, tol: Array, fit_intercept: Array
+) -> tuple[Array, JointState]:
+    others = jnp.minimum(guess, 0) * (1 - solver.y) * (solver.cost > 0)
+    total = -others.sum(1, keepdims=True)
+    share = jnp.where(total > solver.cost, solver.cost / total, 1)
+    coef = share * others + solver.y * jnp.minimum(total, solver.cost)
+    # A larger constant settles the intercept sooner, but makes every move within a set shorter.
+    constant = fit_intercept * (
+        solver.matrix.diagonal(solver.matrix.rows.index).mean() / 10 + 10 / solver.cost.sum()
+    )
+    positions = jnp.full(min(SET_SIZE, len(coef)), len(coef), jnp.int32)
+    zero = jnp.zeros((), coef.dtype)
+    return constant, JointState(
+        coef, coef, intercept, positions, zero + tol, zero, Status.initial(coef.dtype)
+    )
+
+
+@compiled()
+def _check(solver: JointHinge, state: JointState, tol: Array) -> JointState:
+    state = state._replace(values=solver.matrix.product(state.coef))
+    residual, violations, drift = solver.measure(state)
+    penalty = jnp.sum(state.coef * state.values) / 2
+    losses = MulticlassHinge().value(solver.y, solver.y - residual)
+    objective = penalty + jnp.sum(jnp.where(jnp.isinf(solver.cost), 0, solver.cost)[:, 0] * losses)
+    violation = jnp.maximum(violations.max(), jnp.abs(drift).max())
+    gap = jnp.maximum(
+        violation, 1 - (jnp.sum(state.coef * (solver.y - state.intercept)) - penalty) / objective
+    )
+    done = ~(gap > tol) | (state.status.n_iter >= solver.max_iter)
+    tighter = jnp.where(violation <= state.tol, state.tol / 4, state.tol)
+    return state._replace(tol=tighter, objective=objective, status=Status(gap, state.status.n_iter, done))

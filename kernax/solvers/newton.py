@@ -1,0 +1,186 @@
+"""Newton's method for smooth losses, with each step solved by conjugate gradients.
+
+At the optimum a = cost·pull(f). With the loss's Hessian written SSᵀ and r = cost·pull − a, the step is
+r − S·x, where (I + SᵀKS)·x = SᵀK·r. The intercept takes a proximal step, which adds a constant to K.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kernax._arrays import Array, count_rows, on_host, pad
+from kernax._compile import compiled
+from kernax._pytree import PyTree
+from kernax.losses import Loss
+from kernax.matrices.matrix import KernelMatrix
+from kernax.solvers.cg import ConjugateGradients, ratio
+from kernax.solvers.driver import Settings, Solution, repeat, run
+from kernax.solvers.factor import Inverse, apply, apply_transpose, shifted_inverse
+from kernax.solvers.low_rank import pivoted_cholesky
+
+MAX_STEPS = 200
+# The preconditioner has this many unknowns, shared among the columns.
+PRECONDITIONER_SIZE = 576
+
+
+class Root(PyTree):
+    """S = scale·(I − vvᵀ) on each row."""
+
+    scale: Array
+    v: Array
+
+    def _project(self, x: Array) -> Array:
+        return x - self.v * jnp.sum(self.v * x, axis=1, keepdims=True)
+
+    def __call__(self, x: Array) -> Array:
+        return self.scale * self._project(x)
+
+    def transposed(self, x: Array) -> Array:
+        return self._project(self.scale * x)
+
+
+class System(PyTree):
+    matrix: KernelMatrix
+    root: Root
+    constant: Array
+
+    def __call__(self, x: Array) -> Array:
+        amounts = self.root(x)
+        return x + self.root.transposed(self.matrix.product(amounts) + self.constant * amounts.sum(0))
+
+
+class LowRankInverse(PyTree):
+    """The inverse of `System` with factorᵀ·factor for its matrix, by Woodbury's formula."""
+
+    factor: Array
+    root: Root
+    inner: Inverse
+
+    def __call__(self, x: Array) -> Array:
+        moments = apply(self.factor, self.root(x))
+        solved = self.inner(moments.reshape(-1, 1)).reshape(moments.shape)
+        return x - self.root.transposed(apply_transpose(self.factor, solved))
+
+
+class Iterate(NamedTuple):
+    coef: Array
+    intercept: Array
+    objective: Array
+    gap: Array
+    gain: Array
+    """What the last step took off the objective."""
+    n_iter: Array
+
+
+class Problem(PyTree):
+    matrix: KernelMatrix
+    loss: Loss
+    y: Array
+    cost: Array
+    fit_intercept: Array
+
+    def objective(self, coef: Array, values: Array, intercept: Array) -> Array:
+        return jnp.sum(coef * values) / 2 + jnp.sum(
+            self.cost * self.loss.per_problem(self.y, values + intercept)
+        )
+
+
+def solve_newton(
+    matrix: KernelMatrix, loss: Loss, y: Array, cost: Array, settings: Settings, init: Solution | None
+) -> Solution:
+    """Stop when the duality gap is below tol² of the objective, which puts f within about tol."""
+    length, tol, max_iter = count_rows(matrix.X), settings.tol, settings.max_iter or MAX_STEPS
+    problem = Problem(
+        matrix, loss, pad(y, length), pad(cost, length)[:, None], np.array(settings.fit_intercept, y.dtype)
+    )
+    factor = _factor(
+        matrix, problem.cost, max(min(PRECONDITIONER_SIZE // y.shape[1], length // 2) // 4, 1) * 4
+    )
+    coef, intercept = (
+        (0 * y, 0 * y[0]) if init is None else (init.coef, settings.fit_intercept * init.intercept)
+    )
+    unknown = np.array(np.inf, y.dtype)
+
+    def advance(iterate: Iterate) -> Iterate:
+        iterate, values, shortfall, rhs, solver = _linearize(problem, factor, iterate, tol)
+        solver = solver.replace(system=solver.system.replace(matrix=matrix))
+        x = run(solver, solver.start(on_host(rhs)), settings.progress).solution
+        return on_host(_line_search(problem, iterate, values, shortfall, solver.system, x, tol))
+
+    def is_done(iterate: Iterate) -> Array:
+        return (iterate.gap <= tol) | (iterate.n_iter >= max_iter) | ~(iterate.gain > 0)
+
+    end = repeat(
+        advance,
+        Iterate(pad(coef, length), intercept, unknown, unknown, unknown, np.int32(0)),
+        is_done,
+        problem,
+    )
+    return Solution(
+        end.coef[: len(y)], end.intercept, end.objective, end.gap, end.n_iter, end.gap <= tol, False
+    )
+
+
+@compiled("rank")
+def _factor(matrix: KernelMatrix, cost: Array, rank: int) -> Array:
+    scale = jnp.sqrt(cost[:, 0])
+    return ratio(pivoted_cholesky(matrix, scale, rank, negligible=1.0).factor, scale)
+
+
+@compiled()
+def _linearize(
+    problem: Problem, factor: Array, iterate: Iterate, tol: Array
+) -> tuple[Iterate, Array, Array, Array, ConjugateGradients]:
+    matrix, loss, cost, coef = problem.matrix, problem.loss, problem.cost, iterate.coef
+    values = matrix.product(coef) * matrix.rows.mask[:, None]
+    scores, objective = values + iterate.intercept, problem.objective(coef, values, iterate.intercept)
+    forces, (curvature, v) = cost * loss.pull(problem.y, scores), loss.curvature(problem.y, scores)
+    root, shortfall = Root(jnp.sqrt(cost * jnp.maximum(curvature, 0)), v), forces - coef
+    pushed = matrix.product(shortfall)
+    stiffness = jnp.sum(root.scale**2 * (1 - v**2), axis=0)
+    excess = jnp.abs(jnp.sum(shortfall * pushed)) + problem.fit_intercept * jnp.sum(
+        ratio(forces.sum(0) ** 2, stiffness)
+    )
+    gap = jnp.sqrt(jnp.where(excess == 0, 0, excess / 2 / objective))
+
+    constant = problem.fit_intercept * ratio(1e3, stiffness.mean())
+    factor = jnp.vstack([factor, jnp.full_like(factor[:1], jnp.sqrt(constant))])
+    separate = jnp.einsum(
+        "cab,cd->acbd", jax.lax.map(lambda s: (factor * s**2) @ factor.T, root.scale.T), jnp.eye(v.shape[1])
+    )
+    coupled = (factor[:, None] * (root.scale * v).T).reshape(-1, len(v))
+    inner = separate.reshape(len(coupled), -1) - (coupled @ coupled.T if v.shape[1] > 1 else 0)
+    preconditioner = LowRankInverse(factor, root, shifted_inverse(inner, jnp.ones(1), spectral=False))
+    # A residual ρ costs the step at most ½‖ρ‖² of its gain. All columns form one system.
+    reference = jnp.sqrt(jnp.minimum(jnp.minimum(objective, excess), iterate.gain))
+    limit = jnp.where(gap <= tol, 1, 1000)
+    solver = ConjugateGradients(
+        System(None, root, constant), preconditioner, reference, 1e-3, limit, is_joint=True
+    )
+    rhs = root.transposed(pushed + constant * forces.sum(0))
+    return iterate._replace(objective=objective, gap=gap), values, shortfall, rhs, solver
+
+
+@compiled()
+def _line_search(
+    problem: Problem, iterate: Iterate, values: Array, shortfall: Array, system: System, x: Array, tol: Array
+) -> Iterate:
+    change = shortfall - system.root(x)
+    moves = (change, problem.matrix.product(change), system.constant * (iterate.coef + change).sum(0))
+
+    def at_length(length: Array) -> tuple[Array, ...]:
+        starts = (iterate.coef, values, iterate.intercept)
+        return tuple(start + length * move for start, move in zip(starts, moves, strict=True))
+
+    lengths = jnp.append(0.5 ** jnp.arange(16, dtype=x.dtype), 0)
+    objectives = jnp.nan_to_num(
+        jax.lax.map(lambda length: problem.objective(*at_length(length)), lengths), nan=jnp.inf
+    )
+    # Near the optimum the gain is lost in rounding, and the full step is the one to trust.
+    noise = 16 * jnp.finfo(x.dtype).eps * iterate.objective
+    best = jnp.where(iterate.gap <= tol, -1, jnp.argmax(objectives <= objectives.min() + noise))
+    coef, _, intercept = at_length(lengths[best])
+    gain = jnp.where(lengths[best] > 0, jnp.maximum(iterate.objective - objectives[best], noise), 0)
+    return Iterate(coef, intercept, objectives[best], iterate.gap, gain, iterate.n_iter + 1)

@@ -1,0 +1,120 @@
+"""`solver="exact"` for every loss."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from problems import LOSSES, classification, features, minimum, objective, regression
+from sklearn import svm
+from sklearn.linear_model import LogisticRegression
+from test_sgd import GAMMA, estimator_and_data, true_objective
+
+import kernax
+from kernax import KernelClassifier, KernelRegressor, kernels, losses
+
+
+def assert_optimal(model, loss, X, y, best, weights=1.0):
+    assert model.converged_ and model.gap_ <= 1e-3
+    assert_allclose(model.objective_, true_objective(model, loss, X, y, weights), rtol=1e-4)
+    assert_allclose(model.objective_, best, rtol=1.1e-3)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_every_loss_reaches_its_optimum(loss, fit_intercept):
+    model, X, y = estimator_and_data(loss, C=10, solver="exact", fit_intercept=fit_intercept)
+    weights = np.random.default_rng(0).uniform(0.1, 2, len(y))
+    best = minimum(LOSSES[loss], features(X, X, GAMMA), y, 10, weights, fit_intercept)
+    assert_optimal(model.fit(X, y, weights), LOSSES[loss], X, y, best, weights)
+
+
+@pytest.mark.parametrize("loss", ["huber", "squared_hinge"])
+def test_many_working_sets_without_an_intercept(loss):
+    model, X, y = estimator_and_data(loss, n=2000, solver="exact", fit_intercept=False)
+    best = minimum(LOSSES[loss], features(X, X[:400], GAMMA), y, 1, fit_intercept=False)
+    assert_optimal(model.fit(X, y), LOSSES[loss], X, y, best)
+
+
+@pytest.mark.parametrize("loss", ["hinge", "logistic", "squared"])
+def test_centres(loss):
+    model, X, y = estimator_and_data(loss, solver="exact", n_centers=20)
+    assert_optimal(
+        model.fit(X, y), LOSSES[loss], X, y, minimum(LOSSES[loss], features(X, model.centers_, GAMMA), y, 1)
+    )
+
+
+def test_targets_in_any_units_are_one_batch():
+    X, y = regression()
+    Y = np.column_stack([y, 1e-6 * y + 5, 1e6 * X[:, 1]])
+    model = KernelRegressor("absolute", solver="exact", gamma=GAMMA).fit(X, Y)
+    for column, predicted in zip(Y.T, model.predict(X).T, strict=True):
+        unit = column.std()
+        expected = unit * svm.SVR(C=1 / unit, epsilon=0, gamma=GAMMA, tol=1e-5).fit(
+            X, (column - column[0]) / unit
+        ).predict(X)
+        if unit > 1e-3:
+            assert_allclose(predicted, expected + column[0], atol=0.01 * unit)
+        assert np.abs(predicted - column).mean() <= np.abs(expected + column[0] - column).mean() + 0.01 * unit
+
+
+@pytest.mark.parametrize(("n", "C"), [(120, 1e-3), (120, 30), (700, 1)])
+def test_joint_hinge(n, C):
+    X, y = classification(n, n_classes=4)
+
+    def hinge(y, f):
+        return np.max(f + (np.arange(4) != y[:, None]), axis=1) - f[np.arange(len(y)), y]
+
+    design = features(X, X, GAMMA)
+    w = svm.LinearSVC(C=C, multi_class="crammer_singer", fit_intercept=False, tol=1e-5).fit(design, y).coef_
+    model = KernelClassifier(solver="exact", gamma=GAMMA, C=C, fit_intercept=False).fit(X, y)
+    assert_optimal(model, hinge, X, y, (w**2).sum() / 2 + C * hinge(y, design @ w.T).sum())
+    # liblinear penalises its intercept, so with one the reference is the other solver's certificate.
+    X, y = X[(y > 0) | (X[:, 1] > 0)], y[(y > 0) | (X[:, 1] > 0)]
+    certified = KernelClassifier(gamma=GAMMA, C=C, tol=1e-4, max_iter=5000).fit(X, y).objective_
+    assert_optimal(model.set_params(fit_intercept=True).fit(X, y), hinge, X, y, certified)
+
+
+@pytest.mark.parametrize(("n_classes", "C"), [(2, 1e4), (4, 1e-3), (4, 100)])
+def test_newton_matches_logistic_regression(n_classes, C):
+    X, y = classification(n_classes=n_classes)
+    model, design = (
+        KernelClassifier("logistic", solver="exact", gamma=GAMMA, C=C).fit(X, y),
+        features(X, X, GAMMA),
+    )
+    expected = (
+        LogisticRegression(C=C, solver="newton-cholesky", tol=1e-10).fit(design, y).predict_proba(design)
+    )
+    assert_allclose(model.predict_proba(X), expected, atol=2e-3)
+    assert model.n_iter_ < 30
+
+
+def test_default_solver_gets_there_at_any_C():
+    X, y = classification(300)
+    for C in 1e6, np.inf:
+        model = KernelClassifier(gamma=2, C=C).fit(X, y)
+        a, centers = (lambda m: (m.dual_coef_[0], m.support_vectors_))(
+            svm.SVC(gamma=2, C=1e6, tol=1e-8).fit(X, y)
+        )
+        assert abs(a).max() < 1e6  # so the margin is hard, and the objective is the penalty alone
+        assert_allclose(model.objective_, objective(LOSSES["hinge"], centers, a, 0, X, y, 0, 2), rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("loss", "n"),
+    [(losses.Hinge(), 120), (losses.Hinge(), 2000), (losses.Logistic(), 120), (losses.Squared(), 120)],
+)
+def test_traced_fits_match_direct_ones(loss, n):
+    X, y = classification(n)
+
+    def fit(C):
+        return kernax.fit(kernels.RBF(GAMMA), loss, X, y, C=C, solver="exact")
+
+    mapped = jax.jit(jax.vmap(fit))(np.array([0.3, 3.0]))
+    assert mapped.converged.all()
+    assert_allclose(mapped.objective, [fit(0.3).objective, fit(3.0).objective], rtol=1e-3)
+
+
+def test_float32_trace_does_not_claim_what_rounding_forbids():
+    X, y = classification()
+    fit = jax.jit(lambda X: kernax.fit(kernels.RBF(1e-3), losses.Hinge(), X, y, C=1e5, solver="exact"))
+    assert not fit(X).converged

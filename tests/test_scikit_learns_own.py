@@ -1,0 +1,50 @@
+"""scikit-learn's own SVM and kernel ridge tests, run from its installed package on kernax's classes."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+MODULES = ["svm.tests.test_svm", "svm.tests.test_sparse", "tests.test_kernel_ridge"]
+KNOWN_DIFFERENCES = {}
+
+
+def pytest_configure(config):
+    """This file is also the plugin that swaps the classes, in the process that the test below starts."""
+    import sklearn.kernel_ridge
+    import sklearn.svm
+
+    import kernax
+
+    for name in ("SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"):
+        setattr(sklearn.svm, name, getattr(kernax, name))
+    sklearn.kernel_ridge.KernelRidge = kernax.KernelRidge
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_only_the_known_differences_fail(module, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-rf",
+        "--tb=line",
+        "-p",
+        Path(__file__).stem,
+        "--pyargs",
+    ]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    output = subprocess.run(
+        [*command, f"sklearn.{module}"],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    ).stdout
+    assert re.search(r"\d+ passed", output) and " error" not in output.splitlines()[-1], output
+    assert set(re.findall(r"^FAILED \S*::(\w+)", output, re.MULTILINE)) <= set(KNOWN_DIFFERENCES), output
