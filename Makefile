@@ -15,7 +15,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# For example: make bench DATA=~/data CASES="magic ridge"
+# For example: make bench DATA=~/data CASES="magic ridge-kin40k"
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(if $(DATA),--data $(DATA)) $(CASES)
 

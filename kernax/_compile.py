@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -54,4 +55,9 @@ def as_one_function(loop: Callable[..., Any], *arguments: Any) -> Any:
     def call(arguments: Any) -> Any:
         return loop(*arguments), [leaf[(0,) * leaf.ndim] + 1 for leaf in jax.tree.leaves(arguments)]
 
-    return lax.optimization_barrier(call(lax.optimization_barrier(arguments)))[0]
+    # A batched loop would need scatters, which such a call cannot hold.
+    @jax.custom_batching.sequential_vmap
+    def unbatched(arguments: Any) -> Any:
+        return lax.optimization_barrier(call(lax.optimization_barrier(arguments)))[0]
+
+    return unbatched(jax.tree.map(jnp.asarray, arguments))

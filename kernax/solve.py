@@ -94,7 +94,11 @@ def _solve(
         and isinstance(task.loss, PiecewiseQuadratic | MulticlassHinge | Logistic | Softmax)
         and _feature_bytes(task) <= source.budget
     )
-    stochastic = settings._replace(max_iter=EPOCHS_BEFORE_FINISH) if can_finish else settings
+    # An epoch costs more with each column, and on all rows the exact solver soon catches up.
+    epochs = EPOCHS_BEFORE_FINISH
+    if task.centers is None and not task.is_linear:
+        epochs = max(epochs // task.y.shape[1] ** 2, 16)
+    stochastic = settings._replace(max_iter=epochs) if can_finish else settings
     solution = _descend(task, definite, stochastic, optimizer, init)
     if not can_finish or solution.converged or not np.isfinite(solution.objective):
         return solution

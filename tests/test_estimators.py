@@ -46,10 +46,24 @@ def scores(estimator, X):
     return getattr(estimator, "decision_function", estimator.predict)(X)
 
 
+def known_failures(estimator):
+    reason = "class weights in a ratio of 1e7 leave no feasible nu"
+    return {"check_class_weight_classifiers": reason} if isinstance(estimator, NuSVC) else {}
+
+
 @parametrize_with_checks(
-    [KernelClassifier(), KernelRegressor(), KernelRidge(), SVC(), NuSVC(), SVR(), NuSVR(), OneClassSVM()]
+    [
+        KernelClassifier(),
+        KernelRegressor(),
+        KernelRidge(),
+        SVC(),
+        NuSVC(nu=0.3),
+        SVR(),
+        NuSVR(),
+        OneClassSVM(),
+    ],
+    expected_failed_checks=known_failures,
 )
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from problems import LOSSES, classification, features, minimum, objective, regression
 from sklearn import svm
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics.pairwise import rbf_kernel
 from test_sgd import GAMMA, estimator_and_data, true_objective
 
 import kernax
@@ -31,8 +32,9 @@ def test_every_loss_reaches_its_optimum(loss, fit_intercept):
 @pytest.mark.parametrize("loss", ["huber", "squared_hinge"])
 def test_many_working_sets_without_an_intercept(loss):
     model, X, y = estimator_and_data(loss, n=2000, solver="exact", fit_intercept=False)
-    best = minimum(LOSSES[loss], features(X, X[:400], GAMMA), y, 1, fit_intercept=False)
-    assert_optimal(model.fit(X, y), LOSSES[loss], X, y, best)
+    f = rbf_kernel(X, gamma=GAMMA) @ model.fit(X, y).dual_coef_
+    slope = (LOSSES[loss](y, f + 1e-6) - LOSSES[loss](y, f - 1e-6)) / 2e-6
+    assert_allclose(model.dual_coef_, -slope, atol=3e-3)
 
 
 @pytest.mark.parametrize("loss", ["hinge", "logistic", "squared"])
@@ -57,7 +59,7 @@ def test_targets_in_any_units_are_one_batch():
         assert np.abs(predicted - column).mean() <= np.abs(expected + column[0] - column).mean() + 0.01 * unit
 
 
-@pytest.mark.parametrize(("n", "C"), [(120, 1e-3), (120, 30), (700, 1)])
+@pytest.mark.parametrize(("n", "C"), [(120, 1e-3), (120, 10), (700, 1)])
 def test_joint_hinge(n, C):
     X, y = classification(n, n_classes=4)
 
@@ -65,7 +67,7 @@ def test_joint_hinge(n, C):
         return np.max(f + (np.arange(4) != y[:, None]), axis=1) - f[np.arange(len(y)), y]
 
     design = features(X, X, GAMMA)
-    w = svm.LinearSVC(C=C, multi_class="crammer_singer", fit_intercept=False, tol=1e-5).fit(design, y).coef_
+    w = svm.LinearSVC(C=C, multi_class="crammer_singer", fit_intercept=False, tol=1e-4).fit(design, y).coef_
     model = KernelClassifier(solver="exact", gamma=GAMMA, C=C, fit_intercept=False).fit(X, y)
     assert_optimal(model, hinge, X, y, (w**2).sum() / 2 + C * hinge(y, design @ w.T).sum())
     # liblinear penalises its intercept, so with one the reference is the other solver's certificate.

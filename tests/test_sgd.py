@@ -25,6 +25,8 @@ GAMMA = 0.4
 
 def estimator_and_data(loss, n=120, **parameters):
     parameters = {"gamma": GAMMA, "random_state": 0} | parameters
+    if "solver" not in parameters:
+        parameters.setdefault("max_iter", 500)  # a limit of one's own rules out the exact finish
     if loss in CLASSIFICATION_LOSSES:
         return KernelClassifier(loss, **parameters), *classification(n)
     return KernelRegressor(loss, **LOSS_PARAMETERS, **parameters), *regression(n)
@@ -91,7 +93,7 @@ def test_stopping_early_is_reported():
 
 def test_joint_hinge_matches_liblinear():
     X, y = classification(n_classes=4)
-    model = KernelClassifier(gamma=GAMMA, C=3, fit_intercept=False).fit(X, y)
+    model = KernelClassifier(gamma=GAMMA, C=3, fit_intercept=False, max_iter=500).fit(X, y)
     design = features(X, X, GAMMA)
     w = svm.LinearSVC(C=3, multi_class="crammer_singer", fit_intercept=False, tol=1e-6).fit(design, y).coef_
 
@@ -106,7 +108,7 @@ def test_joint_hinge_matches_liblinear():
 @pytest.mark.parametrize("n_classes", [2, 4])
 def test_probabilities_match_logistic_regression(n_classes):
     X, y = classification(n_classes=n_classes)
-    model = KernelClassifier("logistic", gamma=GAMMA, C=3, tol=1e-6).fit(X, y)
+    model = KernelClassifier("logistic", gamma=GAMMA, C=3, tol=1e-6, max_iter=500).fit(X, y)
     design = features(X, X, GAMMA)
     expected = LogisticRegression(C=3, tol=1e-8).fit(design, y).predict_proba(design)
     assert_allclose(model.predict_proba(X), expected, atol=2e-3)
@@ -115,13 +117,13 @@ def test_probabilities_match_logistic_regression(n_classes):
 
 def test_columns_are_separate_problems():
     X, y = classification(n_classes=4)
-    together = KernelClassifier(multi_class="ovr", gamma=GAMMA).fit(X, y)
+    together = KernelClassifier(multi_class="ovr", gamma=GAMMA, max_iter=500).fit(X, y)
     apart = sum(KernelClassifier(gamma=GAMMA).fit(X, y == label).objective_ for label in range(4))
     assert_allclose(together.objective_, apart, rtol=0.01)
 
     X, y = regression()
     Y = np.column_stack([y, 30 * X[:, 1] ** 2, 0 * y + 7])
-    model = KernelRegressor(gamma=GAMMA).fit(X, Y)
+    model = KernelRegressor(gamma=GAMMA, max_iter=500).fit(X, Y)
     for column, coef, intercept in zip(Y.T, model.dual_coef_.T, model.intercept_, strict=True):
         reached = objective(LOSSES["epsilon_insensitive"], X, coef, intercept, X, column, 1, GAMMA)
         assert_allclose(reached, KernelRegressor(gamma=GAMMA).fit(X, column).objective_, rtol=0.01)

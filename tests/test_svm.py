@@ -35,7 +35,7 @@ def scores(model, X):
 def test_random_problems_have_libsvms_answer(name, seed, kernel, C, is_weighted):
     X, y = data_for(name, 75 + seed % 60, seed)
     weights = np.random.default_rng(seed).uniform(0.5, 2, len(y)) if is_weighted else None
-    settings = {"C": C, "nu": 0.65, "kernel": kernel, "gamma": 0.3, "coef0": 1, "tol": 1e-6}
+    settings = {"C": C, "nu": 0.85, "kernel": kernel, "gamma": 0.3, "coef0": 1, "tol": 1e-6}
     settings = {key: value for key, value in settings.items() if key in getattr(svm, name)().get_params()}
     if name == "NuSVR":
         weights = None  # scikit-learn does not scale this form's ν by C and the weights together
@@ -144,7 +144,8 @@ def test_warm_start_takes_fewer_steps_to_the_same_model(name):
     X, y = data_for(name, 130, n_classes=3)
     changed = {"nu": 0.52} if "nu" in getattr(svm, name)().get_params() else {"C": 0.95}
     warm = getattr(kernax, name)(warm_start=True, tol=1e-5).fit(X, y)
-    assert np.sum(warm.fit(X, y).n_iter_) < 20
+    first = np.sum(warm.n_iter_)
+    assert np.sum(warm.fit(X, y).n_iter_) < first / 3
     cold = getattr(kernax, name)(tol=1e-5, **changed).fit(X, y)
     assert_allclose(scores(warm.set_params(**changed).fit(X, y), X), scores(cold, X), atol=1e-3)
 

@@ -45,6 +45,8 @@ def _resolve_gamma(name: str, gamma: Any, X: Array, weights: np.ndarray) -> Arra
     if gamma != "scale":
         return 1 / n_features
     variance = _variance(X, weights)
+    if not np.isfinite(variance):
+        raise ValueError(f"X reaches {abs(X).max():.3g}, so its variance overflows. Scale X first.")
     if variance == 0:
         return 1.0
     # γ takes the inverse units of what it multiplies, so that rescaling X changes nothing.

@@ -147,6 +147,8 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         )
 
     def _combine(self, sums: np.ndarray) -> np.ndarray:
+        if sums.shape[1] == 1:  # a linear model has one weight vector for each pair already
+            return sums[:, 0]
         first, second = np.triu_indices(len(self.classes_), 1)
         return sums[:, first, second - 1] + sums[:, second, first]
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import sparse
 from sklearn.utils._param_validation import Interval
-from sklearn.utils.validation import _num_samples, check_is_fitted
+from sklearn.utils.validation import _check_sample_weight, _num_samples, check_is_fitted
 
 from kernax._arrays import Array
 from kernax.estimators.base import POSITIVE, KernelEstimator
@@ -40,6 +40,11 @@ class SupportVectorMachine(KernelEstimator):
     cache_size: float | None
     max_iter: int
     warm_start: bool
+
+    def _read_weights(self, sample_weight: Any, X: Any, y: np.ndarray) -> np.ndarray:
+        """As in scikit-learn's SVMs, a negative weight drops its row."""
+        weights = _check_sample_weight(sample_weight, y, dtype=np.float64)
+        return super()._read_weights(np.maximum(weights, 0), X, y)
 
     def _solver(self, source: Source, progress: Progress, hard_margin: bool = False) -> DualSolver:
         cache_bytes = np.inf if self.cache_size is None else self.cache_size * MEGABYTE
@@ -94,8 +99,10 @@ class SupportVectorMachine(KernelEstimator):
         as_matrix = sparse.csr_array if sparse.issparse(self.support_vectors_) else np.array
         self.dual_coef_ = as_matrix(self._support_coef.T)
         self.intercept_ = intercept
-        if source.shift is not None:
-            self.intercept_ = intercept - self._weight_vectors() @ source.shift
+        if type(self.kernel_) is Linear:
+            weights = self._combine(self._expansion.weight_vectors)
+            self._keep_weight_vectors(source, weights)
+            self.intercept_ = intercept if source.shift is None else intercept - source.shift @ weights
         self.fit_status_ = int(not self.converged_)
         self.shape_fit_: tuple[int, ...] = getattr(X, "shape", (_num_samples(X),))
         self.n_iter_: Any = n_iter.astype(np.int32)
@@ -104,8 +111,10 @@ class SupportVectorMachine(KernelEstimator):
         """From the expansion's rows × groups × columns to one column for each problem."""
         return sums[:, 0]
 
-    def _weight_vectors(self) -> np.ndarray:
-        return self._combine(self._expansion.weight_vectors).T
+    @property
+    def _gamma(self) -> float:
+        """scikit-learn's name for the γ in use, which is private but much read."""
+        return getattr(self.kernel_, "gamma", 0.0)
 
     @property
     def coef_(self) -> Any:
@@ -113,7 +122,7 @@ class SupportVectorMachine(KernelEstimator):
         check_is_fitted(self)
         if type(self.kernel_) is not Linear:
             raise AttributeError("coef_ is only available when using a linear kernel")
-        weights = np.array(self._weight_vectors())
+        weights = np.array(self._expansion.centers)
         coef = sparse.csr_array(weights) if sparse.issparse(self.support_vectors_) else weights
         (coef.data if sparse.issparse(coef) else coef).flags.writeable = False
         return coef

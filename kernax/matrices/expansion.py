@@ -81,7 +81,7 @@ class Expansion:
         origin = self._once("origin", lambda: find_origin(self.kernel, centers))
 
         def evaluate(index: np.ndarray, dtype: np.dtype) -> tuple[Array, Array, Array]:
-            Z = self._once(dtype, lambda: _buffer(centers, np.arange(len(centers)), origin, dtype))
+            Z = self._once(dtype, lambda: _buffer(centers, np.arange(len(centers)), origin, dtype, 1152))
             rows = _buffer(X, index, origin, dtype)
             return (
                 self._sums(
@@ -115,7 +115,7 @@ class Expansion:
 
     def _sums(self, kernel: Kernel, X: Rows, Z: Rows, n_rows: int, dtype: np.dtype) -> np.ndarray:
         def lay_out() -> tuple[Selection, Array]:
-            length, groups = bucket(self.group_sizes.max()), self.groups
+            length, groups = bucket(self.group_sizes.max(), at_least=144), self.groups
             index = np.stack([pad(np.arange(g.start, g.stop, dtype=np.int32), length) for g in groups])
             coef = np.stack([pad(self.coef[g], length) for g in groups])
             return jax.device_put((Selection(index, self.group_sizes), coef))
@@ -132,8 +132,8 @@ def _dense(X: Array) -> np.ndarray:
     return X.toarray() if sparse.issparse(X) else X
 
 
-def _buffer(rows: Rows, index: np.ndarray, origin: Array | None, dtype: np.dtype) -> Rows:
-    return to_buffer(rows, index, origin, dtype, bucket(len(index), at_least=9))
+def _buffer(rows: Rows, index: np.ndarray, origin: Array | None, dtype: np.dtype, at_least: int = 9) -> Rows:
+    return to_buffer(rows, index, origin, dtype, bucket(len(index), at_least))
 
 
 def _squared_norms(buffer: Array, size: int) -> np.ndarray:

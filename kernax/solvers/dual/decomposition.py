@@ -208,7 +208,8 @@ class Decomposition(PyTree):
             )
 
         coef = state.point.coef
-        target = jnp.maximum(0.9 * self.tol, self.noise(coef))
+        # Polishing a tiny problem is free, and makes its answer independent of the order of its rows.
+        target = jnp.maximum((1e-6 if self.set_size <= 144 else 0.9) * self.tol, self.noise(coef))
         coef, n_moves = smo(
             block, variables, coef, residual_at(coef), target, self._steps_left(state, 100), self.n_groups
         )

@@ -1,0 +1,131 @@
+"""kernax against its peers on the named cases."""
+
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from statistics import geometric_mean
+
+import numpy as np
+
+from benchmarks.cases import CASES
+from benchmarks.data import load
+
+HEADER = """| Case | Library | Cold (s) | Warm (s) | Predict (s) | Peak (MB) | Accuracy | Fit ratio | Predict ratio |
+|---|---|--:|--:|--:|--:|---|--:|--:|"""
+
+
+def run(name, library, dtype, folder, limit=0.0):
+    """The contender's measurements, or None if its first fit ran past `limit` seconds."""
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.contender",
+        name,
+        library,
+        dtype,
+        str(limit),
+        *filter(None, [folder]),
+    ]
+    # These pin OpenBLAS to slow kernels on some machines, which would flatter kernax.
+    environment = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    process = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if process.returncode == -signal.SIGALRM:
+        return None
+    if process.returncode:
+        raise RuntimeError(f"{library} failed on {name} with status {process.returncode}:\n{process.stderr}")
+    return json.loads(process.stdout.splitlines()[-1])
+
+
+def peers_for(case):
+    if case.estimator == "KernelClassifier":
+        return [("sklearn", "float32"), ("sklearn", "float64")]
+    has_intelex = case.estimator != "KernelRidge" and importlib.util.find_spec("sklearnex")
+    # scikit-learn's SVMs convert float32 to float64, and its float32 ridge misses the accuracy asked for.
+    return [("sklearnex", "float32"), ("sklearnex", "float64")] * bool(has_intelex) + [("sklearn", "float64")]
+
+
+def stored_reference(name, folder):
+    """LIBSVM's answer, where the data folder records it. That saves waiting for the slowest peer."""
+    path = Path(folder or "", "cases.json")
+    return json.loads(path.read_text()).get(name, {}).get("reference") if folder and path.exists() else None
+
+
+def has_repeats(case, folder):
+    X = load(case, folder)[0]
+    return len(np.unique(X @ np.random.default_rng(0).normal(size=X.shape[1]))) < 0.99 * X.shape[0]
+
+
+def judge(result, reference, count_is_open):
+    """Whether a result is as accurate as the reference, and a description."""
+    notes, is_accurate = [f"score {result['test_score']:.4f}"], True
+    if "objective" in result:
+        return True, f"{notes[0]}, objective {result['objective']:.5g}"
+    if reference is None:
+        return True, notes[0]
+    if "predictions" in result:
+        error = np.abs(np.subtract(result["predictions"], reference["predictions"])).max()
+        return error <= 1e-3, f"{notes[0]}, largest error {error:.1e}"
+    excess = result["n_support"] / reference["n_support"] - 1
+    notes.append(f"vectors {excess:+.1%}")
+    is_accurate = abs(result["test_score"] - reference["test_score"]) <= 1e-3 and (
+        abs(excess) <= 0.01 or count_is_open
+    )
+    if "dual_objective" in reference:
+        surplus = result["dual_objective"] / reference["dual_objective"] - 1
+        notes.append(f"dual {surplus:+.0e}")
+        is_accurate &= surplus >= -1e-5
+    return is_accurate, ", ".join(notes)
+
+
+def row(name, label, result, verdict, ratios=("", "")):
+    times = " | ".join(f"{result[key]:.3g}" for key in ("cold", "warm", "predict"))
+    flags = ("" if verdict[0] else ", **inaccurate**") + (
+        ", **not converged**" if result["converged"] is False else ""
+    )
+    print(
+        f"| {name} | {label} | {times} | {result['megabytes']:.0f} | {verdict[1]}{flags} | {' | '.join(ratios)} |",
+        flush=True,
+    )
+
+
+def race(name, folder):
+    """Print one case's rows, and return the fastest accurate peer's fit time and kernax's two ratios."""
+    case, finished = CASES[name], {}
+    peers = peers_for(case) if case.has_peers else []
+    reference = stored_reference(name, folder) if case.estimator in ("SVC", "SVR") else None
+    if reference is None and peers and case.estimator != "KernelClassifier":
+        reference = finished[peers[-1]] = run(name, *peers[-1], folder)
+    count_is_open = case.estimator in ("SVC", "SVR") and has_repeats(case, folder)
+    accurate = []
+    for peer in peers:
+        # A peer still fitting well after another has finished cannot be the fastest.
+        limit = min((result["cold"] + 2 for result in accurate), default=0)
+        result = finished.get(peer) or run(name, *peer, folder, limit)
+        if result is None:
+            print(f"| {name} | {' '.join(peer)} | > {limit:.3g} | | | | | | |", flush=True)
+            continue
+        verdict = judge(result, reference, count_is_open)
+        row(name, " ".join(peer), result, verdict)
+        accurate += [result] * bool(verdict[0])
+    ours = run(name, "kernax", "float64", folder)
+    best = {key: min(result[key] for result in accurate) for key in ("warm", "predict") if accurate}
+    ratios = [time / ours[key] for key, time in best.items()]
+    row(
+        name, "kernax", ours, judge(ours, reference, count_is_open), [f"{r:.1f}×" for r in ratios] or ("", "")
+    )
+    return [best["warm"], *ratios] if accurate else None
+
+
+def race_all(names, folder):
+    print(HEADER)
+    results = {name: race(name, folder) for name in names}
+    svms = [found for name, found in results.items() if found and CASES[name].estimator in ("SVC", "SVR")]
+    if long := [found for found in svms if found[0] >= 1]:
+        fit, predict = (geometric_mean(found[i] for found in long) for i in (1, 2))
+        print(
+            f"\nGeometric means over the {len(long)} SVMs where the peer needs 1 s: fit {fit:.1f}×, predict {predict:.1f}×"
+        )
