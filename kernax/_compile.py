@@ -10,12 +10,17 @@ from jax import lax
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# With these, JAX 0.10 compiles for the CPU in half the time, and the programs are no slower.
-_CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
+# With these, JAX 0.10 compiles for the CPU in half the time, but its float64 exp is ten times slower.
+_LEAN = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
 
 
-def compiled(*static_names: str, donate: tuple[str, ...] = ()) -> Callable[[Function], Function]:
-    """`jax.jit`, with every product at full precision: a GPU's default of TF32 ruins distances."""
+def compiled(
+    *static_names: str, donate: tuple[str, ...] = (), lean: bool = False
+) -> Callable[[Function], Function]:
+    """`jax.jit`, with every product at full precision: a GPU's default of TF32 ruins distances.
+
+    A `lean` program compiles sooner, but suits only float32 kernels and cannot be called under a trace.
+    """
 
     def decorate(function: Function) -> Any:
         @functools.wraps(function)
@@ -23,11 +28,10 @@ def compiled(*static_names: str, donate: tuple[str, ...] = ()) -> Callable[[Func
             with jax.default_matmul_precision("highest"):
                 return function(*args, **kwargs)
 
-        jit = functools.partial(jax.jit, precise, static_argnames=static_names, donate_argnames=donate)
-        if jax.__version_info__ >= (0, 11):
-            return jit()
-        nested, outermost = jit(), jit(compiler_options=_CPU_OPTIONS)  # options raise under a trace
-        return functools.wraps(function)(lambda *args: (nested if is_traced(args) else outermost)(*args))
+        options = _LEAN if lean and jax.__version_info__ < (0, 11) else None
+        return jax.jit(
+            precise, static_argnames=static_names, donate_argnames=donate, compiler_options=options
+        )
 
     return decorate
 

@@ -18,15 +18,11 @@ PAGE = 1152
 COSTLY_FEATURES = 400
 # Missing pages are computed this many at a time: in wide products where possible, then in narrow ones.
 WIDTHS = (144, 36)
-# A working set's own block is not cached, so it is kept small.
-SET_SIZE = 1152
+# The ring must hold several products' columns at once.
+MIN_PAGES = 4608
 
 
 class NoCache(PyTree):
-    def best_set_size(self, n_variables: int) -> int:
-        """Larger working sets need fewer passes over the rows, but each step within them is slower."""
-        return 2304 if n_variables > 50_000 else 1152
-
     def product(
         self, matrix: KernelMatrix, V: Array, rows: Selection, columns: Selection
     ) -> tuple[Array, "NoCache"]:
@@ -43,9 +39,6 @@ class PageCache(PyTree):
     serial: Array
     """runs × columns: when each page was written, or −1. Its place in the ring follows from that."""
     n_written: Array
-
-    def best_set_size(self, n_variables: int) -> int:
-        return SET_SIZE
 
     def product(
         self, matrix: KernelMatrix, V: Array, rows: Selection, columns: Selection
@@ -126,16 +119,17 @@ def prepare_for_reuse(
     n_features = sum(leaf.size for leaf in jax.tree.leaves(matrix.X)) // length
     is_on_host = any(isinstance(part, HostKernel) for part in (matrix.kernel, *vars(matrix.kernel).values()))
     is_cheap = n_features < COSTLY_FEATURES or type(matrix.kernel) is Linear
-    if matrix.is_stored or (is_cheap and not is_on_host) or not room:
-        return matrix, NoCache()
-    # Small problems use all of their own entries, and between them, class pairs use everyone's.
     is_small = sizes.max() <= 2304
-    if (is_on_host or (is_small and len(sizes) > 2)) and stored_bytes(matrix) <= room:
+    # Small class pairs use every entry between them, and each within a class many times over.
+    is_shared = is_small and len(sizes) > 10 and not is_cheap
+    if (is_on_host or is_shared) and stored_bytes(matrix) <= room:
         return store(matrix, int(room)), NoCache()
+    if matrix.is_stored or (is_cheap and not is_on_host):
+        return matrix, NoCache()
     # Clearing memory is not free, so this guesses at the need: a support vector for every six rows.
     page = tile_length(length, PAGE)
     n_pages = int(min(length * max(length / 6, 2304), room / matrix.dtype.itemsize)) // page
-    if is_small or n_pages < 4 * SET_SIZE or length**2 / page > n_pages * page:
+    if is_small or n_pages < MIN_PAGES or length**2 / page > n_pages * page:
         return matrix, NoCache()  # too few pages to help, or fewer than their own index would take
     return matrix, _empty(n_pages, page, length, matrix.dtype)
 

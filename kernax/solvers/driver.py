@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from tqdm.auto import tqdm
@@ -92,14 +91,16 @@ class Progress:
         self._bar.update(int(status.n_iter) - self._bar.n)
 
 
-def run(solver: Solver[AnyState], state: AnyState, progress: Progress, first_steps: int = 1) -> AnyState:
+def run(
+    solver: Solver[AnyState], state: AnyState, progress: Progress, first_steps: int = 1, lean: bool = False
+) -> AnyState:
     """Step until `state.status.done`. The result does not depend on where Python interrupts."""
     if is_traced(solver, state):
         return _advance(solver, state, np.iinfo(np.int32).max)
     n_steps = first_steps
     while True:
         called = time.perf_counter()
-        state = _advance(solver, state, n_steps)
+        state = (_advance_lean if lean else _advance)(solver, state, n_steps)
         status = jax.device_get(state.status)
         n_steps = int(np.clip(n_steps * SECONDS_PER_CALL / (time.perf_counter() - called), 1, 16 * n_steps))
         progress.report(status)
@@ -107,14 +108,15 @@ def run(solver: Solver[AnyState], state: AnyState, progress: Progress, first_ste
             return state
 
 
-@compiled(donate=("state",))
-def _advance(solver: Solver[AnyState], state: AnyState, n_steps: Array) -> AnyState:
+def _take_steps(solver: Solver[AnyState], state: AnyState, n_steps: Array) -> AnyState:
     def go_on(carry: tuple[Array, AnyState]) -> Array:
         return (carry[0] < n_steps) & ~carry[1].status.done
 
-    return lax.while_loop(go_on, lambda carry: (carry[0] + 1, solver.step(carry[1])), (jnp.int32(0), state))[
-        1
-    ]
+    return lax.while_loop(go_on, lambda carry: (carry[0] + 1, solver.step(carry[1])), (0, state))[1]
+
+
+_advance = compiled(donate=("state",))(_take_steps)
+_advance_lean = compiled(donate=("state",), lean=True)(_take_steps)
 
 
 def repeat(

@@ -20,6 +20,8 @@ from kernax.solvers.dual.problem import Problem, Variables, multipliers
 SETS_PER_STEP = 16
 # A problem up to this long is a single working set.
 WHOLE = 1728
+# Half this needs more passes over the rows, and twice this has a block too big for the cache.
+SET_SIZE = 1152
 
 
 class Options(NamedTuple):
@@ -135,8 +137,9 @@ class DualSolver:
             problems[0].n_groups,
         )
         length, count = bucket(max(sizes)), len(problems)
-        if count > 8 and 576 < max(sizes) <= WHOLE:
-            length = -(-max(sizes) // 288) * 288  # many problems repay a closer fit
+        if count > 10 and max(sizes) <= WHOLE:  # many problems repay a closer fit
+            step = 288 if max(sizes) > 288 else 96
+            length = -(-max(sizes) // step) * step
         variables, start = _stack([(problem.variables, problem.start) for problem in problems], length)
         dtype, xp = start.dtype, namespace([problem.tol for problem in problems])
         stack = Decomposition(
@@ -148,9 +151,12 @@ class DualSolver:
                 min(20_000 * (1000 + max(sizes)) if options.max_iter is None else options.max_iter, 2e9)
             ),
             shrink_margin=SHRINK_MARGIN if options.shrinking else 1e30,
+            # Polishing a few tiny problems is free, and makes them independent of the order of their rows.
+            aim=1e-6 if length <= 144 and count <= 10 else 0.9,
             n_groups=n_groups,
-            set_size=length if length <= WHOLE else self._cache.best_set_size(length),
+            set_size=length if length <= WHOLE else SET_SIZE,
             hard_margin=options.hard_margin,
+            has_slack=problems[0].has_slack,
         )
         batch = Batch(stack, count)
         inner = jax.tree.map(
@@ -161,9 +167,8 @@ class DualSolver:
             start, 0 * start, np.zeros((count, n_groups), dtype), numbers, numbers, counts, counts > 0
         )
         status = Status(numbers[0], numbers[0], np.False_)
-        state = run(
-            batch, BatchState(np.int32(0), np.True_, inner, self._cache, outcome, status), options.progress, 2
-        )
+        state = BatchState(np.int32(0), np.True_, inner, self._cache, outcome, status)
+        state = run(batch, state, options.progress, first_steps=4, lean=self._matrix.dtype == np.float32)
         self._cache, outcome = state.cache, on_host(state.outcome)
         rows = (Outcome(*fields) for fields in zip(*outcome, strict=True))
         return [

@@ -7,14 +7,14 @@ from jax import lax
 
 from kernax._arrays import Array, take
 from kernax._pytree import PyTree, static
-from kernax.matrices.matrix import KernelMatrix, Selection, rounding, times
+from kernax.matrices.matrix import KernelMatrix, Selection, rounding
 from kernax.solvers.driver import Status
 from kernax.solvers.dual.problem import Extremes, Variables, of_group
 from kernax.solvers.dual.smo import lane_argmax, smo
 
 # A working set is solved until its gap is this share of the whole problem's. Going further is wasted,
 # since the variables outside it have yet to respond, unless the set holds every active one.
-SET_PROGRESS = 0.2
+SET_PROGRESS = 0.25
 # A variable is set aside once it is at a bound by this share of the gap. LIBSVM's rule comes to 0.5;
 # this one saves more, and the checks repair its mistakes.
 SHRINK_MARGIN = 0.15
@@ -49,9 +49,12 @@ class Decomposition(PyTree):
     tol: Array
     max_iter: Array
     shrink_margin: Array
+    aim: Array
+    """The share of `tol` that a problem of one working set is solved to."""
     n_groups: int = static()
     set_size: int = static()
     hard_margin: bool = static()
+    has_slack: bool = static()
 
     def start(self, coef: Array) -> DualState:
         y = self.variables.y
@@ -86,6 +89,8 @@ class Decomposition(PyTree):
 
     def _block(self, rows: Array) -> Array:
         block = self.matrix.block(jnp.maximum(rows, 0), jnp.maximum(rows, 0))
+        if not self.has_slack:
+            return block
         is_real = (rows >= 0).astype(block.dtype)
         return block * is_real[:, None] * is_real
 
@@ -203,13 +208,10 @@ class Decomposition(PyTree):
         variables, block = self.variables, self._block(self.variables.row)
 
         def residual_at(coef: Array) -> Array:
-            return (
-                variables.y - times(block, coef[:, None].astype(block.dtype))[:, 0] - variables.ridge * coef
-            )
+            return variables.y - block @ coef.astype(block.dtype) - variables.ridge * coef
 
         coef = state.point.coef
-        # Polishing a tiny problem is free, and makes its answer independent of the order of its rows.
-        target = jnp.maximum((1e-6 if self.set_size <= 144 else 0.9) * self.tol, self.noise(coef))
+        target = jnp.maximum(self.aim * self.tol, self.noise(coef))
         coef, n_moves = smo(
             block, variables, coef, residual_at(coef), target, self._steps_left(state, 100), self.n_groups
         )

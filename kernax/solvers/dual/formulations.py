@@ -31,7 +31,7 @@ def for_loss(
         variables = Variables(
             *(xp.append(field, extra) for field, extra in zip(variables[:-1], slack, strict=False))
         )
-    return Problem(variables, xp.zeros(len(variables.y), y.dtype), tol)
+    return Problem(variables, xp.zeros(len(variables.y), y.dtype), tol, has_slack=not fit_intercept)
 
 
 def _fill(capacity: np.ndarray, total: float) -> np.ndarray:

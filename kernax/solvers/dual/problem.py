@@ -39,6 +39,8 @@ class Problem(NamedTuple):
     start: Array
     tol: Array
     n_groups: int = 1
+    has_slack: bool = False
+    """Whether some variable has a row of zeros."""
 
     def starting_at(self, coef: Array) -> "Problem":
         """This problem from an earlier answer to it, unless that overflowed."""

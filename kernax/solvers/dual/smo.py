@@ -4,6 +4,7 @@ A step is a few passes over a short vector, so its cost is all in how XLA compil
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -31,8 +32,9 @@ def argmax(scores: Array) -> Array:
 
 
 def _largest(values: Array) -> Array:
-    if len(values) % 32 == 0:  # XLA vectorises an elementwise maximum, but not a long reduction
-        values = lax.optimization_barrier(functools.reduce(jnp.maximum, jnp.split(values, len(values) // 32)))
+    # XLA vectorises an elementwise maximum, but not a long reduction.
+    parts = jnp.split(values, len(values) // math.gcd(len(values), 32))
+    values = lax.optimization_barrier(functools.reduce(jnp.maximum, parts))
     return values.max()
 
 
