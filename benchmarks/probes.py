@@ -10,6 +10,7 @@ import kernax
 from benchmarks.cases import Case
 from benchmarks.contender import best_of_three, rbf_product, seconds
 from benchmarks.data import is_available, load
+from benchmarks.race import print_row
 
 
 def matvec(folder):
@@ -74,10 +75,8 @@ def optimality(folder):
                 )
                 records.append((model.converged_, reached / unit**2 / best - 1, model.n_iter_, time))
         converged, excess, epochs, times = zip(*records, strict=True)
-        print(
-            f"| {data} | {rows} | {loss} | {len(records)} | {sum(converged)} | {max(excess):.2%} | {max(epochs)} | {max(times[1:]):.2f} |",
-            flush=True,
-        )
+        worst, slowest = f"{max(excess):.2%}", f"{max(times[1:]):.2f}"
+        print_row(data, rows, loss, len(records), sum(converged), worst, max(epochs), slowest)
 
 
 def _optimum(loss, X, y, C, gamma):

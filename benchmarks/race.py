@@ -14,8 +14,13 @@ import numpy as np
 from benchmarks.cases import CASES
 from benchmarks.data import load
 
-HEADER = """| Case | Library | Cold (s) | Warm (s) | Predict (s) | Peak (MB) | Accuracy | Fit ratio | Predict ratio |
+HEADER = """\
+| Case | Library | Cold (s) | Warm (s) | Predict (s) | Peak (MB) | Accuracy | Fit ratio | Predict ratio |
 |---|---|--:|--:|--:|--:|---|--:|--:|"""
+
+
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def run(name, library, dtype, folder, limit=0.0):
@@ -86,10 +91,7 @@ def row(name, label, result, verdict, ratios=("", "")):
     flags = ("" if verdict[0] else ", **inaccurate**") + (
         ", **not converged**" if result["converged"] is False else ""
     )
-    print(
-        f"| {name} | {label} | {times} | {result['megabytes']:.0f} | {verdict[1]}{flags} | {' | '.join(ratios)} |",
-        flush=True,
-    )
+    print_row(name, label, times, round(result["megabytes"]), verdict[1] + flags, *ratios)
 
 
 def race(name, folder):
@@ -106,7 +108,7 @@ def race(name, folder):
         limit = min((result["cold"] + 2 for result in accurate), default=0)
         result = finished.get(peer) or run(name, *peer, folder, limit)
         if result is None:
-            print(f"| {name} | {' '.join(peer)} | > {limit:.3g} | | | | | | |", flush=True)
+            print_row(name, " ".join(peer), f"> {limit:.3g}", *[""] * 6)
             continue
         verdict = judge(result, reference, count_is_open)
         row(name, " ".join(peer), result, verdict)
@@ -126,6 +128,5 @@ def race_all(names, folder):
     svms = [found for name, found in results.items() if found and CASES[name].estimator in ("SVC", "SVR")]
     if long := [found for found in svms if found[0] >= 1]:
         fit, predict = (geometric_mean(found[i] for found in long) for i in (1, 2))
-        print(
-            f"\nGeometric means over the {len(long)} SVMs where the peer needs 1 s: fit {fit:.1f}×, predict {predict:.1f}×"
-        )
+        print(f"\nGeometric means over the {len(long)} SVMs where the peer needs 1 s or more:")
+        print(f"fit {fit:.1f}×, predict {predict:.1f}×")

@@ -17,8 +17,9 @@ from kernax.estimators.probability import couple, fit_sigmoid
 from kernax.estimators.svm import SupportVectorMachine
 from kernax.estimators.targets import encode_labels, read_labels
 from kernax.matrices.memory import budget_in_bytes, require_memory
-from kernax.solvers.dual.batch import DualSolver, Outcome
+from kernax.solvers.dual.batch import Outcome
 from kernax.solvers.dual.problem import Problem
+from kernax.solvers.dual.solver import DualSolver
 
 N_FOLDS = 5
 # A variable's bounds, target, coefficient and residual, in the list of problems and in their stack.
@@ -102,7 +103,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
                 if self.probability
                 else np.empty((0, 2))
             )
-            self.probA_, self.probB_ = sigmoids.T
+            self.probA_, self.probB_ = sigmoids[:, 0], sigmoids[:, 1]
         return self
 
     def _check_size(self, class_sizes: np.ndarray) -> None:

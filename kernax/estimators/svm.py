@@ -18,7 +18,8 @@ from kernax.matrices.buffers import typical_row
 from kernax.matrices.memory import MEGABYTE
 from kernax.matrices.source import Source
 from kernax.solvers.driver import Progress, Solution
-from kernax.solvers.dual.batch import DualSolver, Options, Outcome
+from kernax.solvers.dual.batch import Outcome
+from kernax.solvers.dual.solver import DualSolver, Options
 from kernax.solvers.exact import InseparableError
 
 COST = Interval(Real, 0, None, closed="right")
@@ -123,6 +124,6 @@ class SupportVectorMachine(KernelEstimator):
         if type(self.kernel_) is not Linear:
             raise AttributeError("coef_ is only available when using a linear kernel")
         weights = np.array(self._expansion.centers)
-        coef = sparse.csr_array(weights) if sparse.issparse(self.support_vectors_) else weights
+        coef: Any = sparse.csr_array(weights) if sparse.issparse(self.support_vectors_) else weights
         (coef.data if sparse.issparse(coef) else coef).flags.writeable = False
         return coef

@@ -96,9 +96,10 @@ class PageCache(PyTree):
                 )
                 return done + count, PageCache(pages, serial, first + count)
 
-            done, cache = lax.while_loop(
-                lambda carry, n=at_least: missing.size - carry[0] > n, write, (jnp.int32(done), cache)
-            )
+            def has_more(carry: tuple[Array, PageCache], at_least: int = at_least) -> Array:
+                return missing.size - carry[0] > at_least
+
+            done, cache = lax.while_loop(has_more, write, (jnp.int32(done), cache))
         return cache
 
 

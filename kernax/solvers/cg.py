@@ -1,7 +1,6 @@
 """Preconditioned conjugate gradients on many right-hand sides, which share each matrix product."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,8 +21,9 @@ class CGState(NamedTuple):
 class ConjugateGradients(PyTree):
     """Solve system(x) = rhs until each column's residual is below `tol` times its `reference` norm."""
 
-    system: Callable[[Array], Array]
-    preconditioner: Callable[[Array], Array]
+    system: Any
+    preconditioner: Any
+    """Both are pytrees that can be called on a block of columns."""
     reference: Array
     tol: Array
     max_iter: Array

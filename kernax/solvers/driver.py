@@ -1,8 +1,10 @@
 """The one loop that runs every solver: from Python where it can, and inside XLA when traced."""
 
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import jax
@@ -10,7 +12,7 @@ import numpy as np
 from jax import lax
 from tqdm.auto import tqdm
 
-from kernax._arrays import Array
+from kernax._arrays import Array, widest_float
 from kernax._compile import compiled, is_traced
 
 # Python gets control back this often, to show progress and to notice Ctrl-C.
@@ -72,6 +74,9 @@ class Progress:
         is_watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
         self._verbose = verbose
         self._bar: Any = None
+        self._counts: dict[int, int] = {}
+        self._lock = threading.Lock()
+        self.is_cancelled = False
         wait = 0 if verbose else SECONDS_BEFORE_PROGRESS if verbose is None and is_watched else np.inf
         self._show_at = time.perf_counter() + wait
 
@@ -83,12 +88,16 @@ class Progress:
             self._bar.close()
 
     def report(self, status: Status) -> None:
+        if self.is_cancelled:
+            raise CancelledError
         if time.perf_counter() < self._show_at:
             return
-        if self._bar is None:
-            self._bar = tqdm(desc="kernax", leave=bool(self._verbose))
-        self._bar.set_postfix(gap=f"{status.gap:.2g}", refresh=False)
-        self._bar.update(int(status.n_iter) - self._bar.n)
+        with self._lock:
+            if self._bar is None:
+                self._bar = tqdm(desc="kernax", leave=bool(self._verbose))
+            self._counts[threading.get_ident()] = int(status.n_iter)
+            self._bar.set_postfix(gap=f"{status.gap:.2g}", refresh=False)
+            self._bar.update(sum(self._counts.values()) - self._bar.n)
 
 
 def run(
@@ -117,6 +126,24 @@ def _take_steps(solver: Solver[AnyState], state: AnyState, n_steps: Array) -> An
 
 _advance = compiled(donate=("state",))(_take_steps)
 _advance_lean = compiled(donate=("state",), lean=True)(_take_steps)
+
+
+def in_parallel(jobs: Sequence[Callable[[], Any]], progress: Progress) -> list[Any]:
+    """Call each job in a thread of its own. If one fails or the user interrupts, the others stop too."""
+    if len(jobs) == 1:
+        return [jobs[0]()]
+    allows_float64 = widest_float() == np.float64
+
+    def call(job: Callable[[], Any]) -> Any:
+        with jax.enable_x64(allows_float64):  # threads do not inherit it
+            return job()
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        try:
+            return list(pool.map(call, jobs))
+        except BaseException:
+            progress.is_cancelled = True
+            raise
 
 
 def repeat(

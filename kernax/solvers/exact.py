@@ -11,7 +11,8 @@ from kernax.matrices.source import Source
 from kernax.matrices.stored import store
 from kernax.solvers.driver import Settings, Solution, repeat
 from kernax.solvers.dual import formulations
-from kernax.solvers.dual.batch import DualSolver, Options, Outcome
+from kernax.solvers.dual.batch import Outcome
+from kernax.solvers.dual.solver import DualSolver, Options
 from kernax.solvers.joint_hinge import solve_joint_hinge
 from kernax.solvers.newton import solve_newton
 from kernax.solvers.ridge import solve_ridge
@@ -131,7 +132,7 @@ def _objectives(
     coef: Array,
     residual: Array,
 ) -> tuple[Array, Array]:
-    """For each target, the objective and the relative duality gap. An infinite C makes the loss a constraint."""
+    """Each target's objective and relative duality gap. An infinite C makes the loss a constraint."""
     xp, form, cost = namespace(y), loss.dual_form(y), C * weights
     shrinkage = xp.where(cost > 0, form.ridge * coef / cost, 0)
     values = y - residual - shrinkage

@@ -4,7 +4,7 @@ At the optimum a = cost·pull(f). With the loss's Hessian written SSᵀ and r = 
 r − S·x, where (I + SᵀKS)·x = SᵀK·r. The intercept takes a proximal step, which adds a constant to K.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,8 @@ class Root(PyTree):
 
 
 class System(PyTree):
-    matrix: KernelMatrix
+    matrix: Any
+    """A `KernelMatrix`. It is left out of a program's results, which would copy it."""
     root: Root
     constant: Array
 

@@ -5,7 +5,7 @@ weights. The intercept is removed by projecting out the direction √w.
 """
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 import numpy as np
@@ -76,9 +76,7 @@ class Woodbury(PyTree):
 
 
 @compiled("method", "rank", "many_alphas")
-def precondition(
-    system: RidgeSystem, method: Method, rank: int, many_alphas: bool
-) -> Callable[[Array], Array]:
+def precondition(system: RidgeSystem, method: Method, rank: int, many_alphas: bool) -> Inverse | Woodbury:
     matrix = system.matrix
     if method is not Method.LOW_RANK:
         whole = system.scale * matrix.strip(matrix.rows.index) * system.scale.T
@@ -158,7 +156,7 @@ def _attempts(
 def _refine(
     source: Source,
     system: RidgeSystem,
-    preconditioner: Callable[[Array], Array],
+    preconditioner: Inverse | Woodbury,
     y: Array,
     coef: Array,
     tol: float,

@@ -5,4 +5,5 @@
 
 Sequential minimal optimisation (`smo`) solves it on a working set, `decomposition` chooses the working
 sets, and `batch` takes many problems on one kernel matrix through a single compiled program.
+`solver` is the way in.
 """

@@ -85,7 +85,7 @@ def smo(
     extremes = Extremes.of(residual + rise, residual + fall, variables.group, n_groups)
     unit = jnp.where(extremes.gap > 0, extremes.gap, 1)
     vectors = (residual - of_group(extremes.middle, variables.group), rise, fall)
-    start = _Iterate(coef, *((vector / unit).astype(dtype) for vector in vectors), jnp.int32(0))
+    start = _Iterate._make([coef, *((vector / unit).astype(dtype) for vector in vectors), jnp.int32(0)])
     curvature = (jnp.diag(block) + variables.ridge).astype(dtype)
     largest = jnp.maximum(jnp.abs(curvature).max(), jnp.finfo(dtype).tiny ** 0.5)
     constants = _Constants(block, variables, curvature, largest, unit, target, max_steps.astype(jnp.int32))
