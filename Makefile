@@ -8,7 +8,7 @@ demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -q -n auto --dist worksteal --maxprocesses 4
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

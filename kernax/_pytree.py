@@ -16,7 +16,22 @@ class PyTree:
     """Subclasses are frozen dataclasses whose fields JAX can trace, map over and differentiate."""
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        traced = [field.name for field in fields if field.name not in fixed]
+
+        def flatten(tree: Any) -> tuple[list, tuple]:
+            children = [(jax.tree_util.GetAttrKey(name), getattr(tree, name)) for name in traced]
+            return children, tuple(getattr(tree, name) for name in fixed)
+
+        def unflatten(constants: tuple, children: Any) -> Any:
+            tree = object.__new__(cls)
+            vars(tree).update(zip(fixed + traced, (*constants, *children), strict=True))
+            return tree
+
+        # Not `register_dataclass`: its structures compare equal across classes with the same fields,
+        # so `jit` can reuse one kernel's program for another.
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed."""

@@ -1,6 +1,18 @@
+import os
+from pathlib import Path
+
 import jax
 import pytest
 from hypothesis import settings
+
+# Most of the suite's time is compilation, so its processes share their programs.
+CACHE = {
+    "jax_compilation_cache_dir": str(Path(__file__).parent.parent / ".pytest_cache" / "jax"),
+    "jax_persistent_cache_min_compile_time_secs": 0.05,
+}
+for name, value in CACHE.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")

@@ -168,7 +168,7 @@ def test_column_names_are_checked(case):
         ({}, lambda X, y: (X * np.nan, y), "NaN"),
         ({}, lambda X, y: (X, y[:-1]), "120 rows but y has 119"),
         ({}, lambda X, y: (X, y, 0 * y), "zero"),
-        ({}, lambda X, y: (X, y, -np.ones(len(y))), "Negative values"),
+        ({}, lambda X, y: (X, y, np.nan * y), "sample_weight contains NaN"),
         ({"kernel": "precomputed"}, lambda X, y: (np.tril(X @ X.T), y), "not symmetric"),
         ({"kernel": "poly", "degree": 400, "gamma": 100}, lambda X, y: (X, y), "overflow"),
         ({"kernel": "gaussian"}, lambda X, y: (X, y), "'kernel' parameter"),

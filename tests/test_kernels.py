@@ -131,6 +131,10 @@ def test_user_kernel_on_pytree_rows_never_sees_padding():
     assert_allclose(kernax.matvec(Labelled(2.0), rows, rows, np.ones(40)), expected, rtol=1e-5)
 
 
+def test_kernels_with_the_same_fields_never_share_a_program():
+    assert jax.tree.structure(kernels.RBF(1.0)) != jax.tree.structure(kernels.Laplacian(1.0))
+
+
 def test_gram_maps_over_gamma():
     stack = jax.jit(jax.vmap(lambda gamma: kernax.gram(kernels.RBF(gamma), X, Z)))(GAMMAS)
     assert_allclose(stack, [pairwise.rbf_kernel(X, Z, gamma) for gamma in GAMMAS], atol=1e-5)

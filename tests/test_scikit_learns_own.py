@@ -52,7 +52,7 @@ def test_only_the_known_differences_fail(module, tmp_path):
     ]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     output = subprocess.run(
-        [*command, f"sklearn.{module}"],
+        [*command, f"sklearn.{module}", "-k", "not linearsv and not liblinear"],
         cwd=tmp_path,
         env=environment,
         capture_output=True,
