@@ -2,10 +2,12 @@
 
 import importlib
 import json
+import re
 import resource
 import signal
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 from scipy import sparse
@@ -46,6 +48,12 @@ def best_of_three(action):
     return min(times)
 
 
+def peak_megabytes():
+    if sys.platform == "linux":  # there, getrusage would include the peak of the parent process
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
 def rbf_product(X, Z, coef, gamma):
     """In float64, and without kernax, so that every library is judged by the same ruler."""
     X, Z = X.astype(float), Z.astype(float)
@@ -81,9 +89,7 @@ def measure(name, library, dtype, limit, folder=None):
     signal.setitimer(signal.ITIMER_REAL, float(limit))  # its default action ends the process
     cold = seconds(lambda: model.fit(inputs, y))
     signal.setitimer(signal.ITIMER_REAL, 0)
-    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        2**20 if sys.platform == "darwin" else 2**10
-    )
+    megabytes = peak_megabytes()
     # A peer compiles nothing, so a long first fit is as good as a warm one.
     warm = best_of_three(lambda: model.fit(inputs, y)) if library == "kernax" or cold < 10 else cold
     model.predict(test_inputs)

@@ -36,7 +36,7 @@ def objective(loss, centers, coef, intercept, X, y, C, gamma):
 
 def optimality(folder):
     """How far stochastic steps alone end from the optimum, with every row a centre."""
-    print("\n| Data | Rows | Loss | Fits | Converged | Worst excess | Most epochs | Slowest warm fit (s) |")
+    print("\n| Data | Rows | Loss | Fits | Converged | Worst excess | Most epochs | Slowest fit (s) |")
     print("|---|--:|---|--:|--:|--:|--:|--:|")
     regressions = itertools.product(
         [("california", 2000), ("kin40k", 4000)], ["epsilon_insensitive", "huber"]
@@ -75,7 +75,7 @@ def optimality(folder):
                 )
                 records.append((model.converged_, reached / unit**2 / best - 1, model.n_iter_, time))
         converged, excess, epochs, times = zip(*records, strict=True)
-        worst, slowest = f"{max(excess):.2%}", f"{max(times[1:]):.2f}"
+        worst, slowest = f"{max(excess):.2%}", f"{max(times):.2f}"
         print_row(data, rows, loss, len(records), sum(converged), worst, max(epochs), slowest)
 
 

@@ -14,8 +14,8 @@ from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.memory import require_memory
 from kernax.matrices.source import Source, first_precise_enough
 from kernax.matrices.stored import store
+from kernax.solvers import exact
 from kernax.solvers.driver import Settings, Solution
-from kernax.solvers.exact import solve_exact
 from kernax.solvers.linear_ridge import solve_linear_ridge
 from kernax.solvers.nystrom import is_definite, nystrom_features
 from kernax.solvers.sgd import rounds
@@ -102,7 +102,9 @@ def _solve(
     solution = _descend(task, definite, stochastic, optimizer, init)
     if not can_finish or solution.converged or not np.isfinite(solution.objective):
         return solution
-    finished = _solve_exactly(task, settings._replace(tol=settings.tol or rounds.DEFAULT_TOL), solution)
+    # The exact solvers measure their gaps differently, so they keep their own tolerance unless it is looser.
+    tol = settings.tol if settings.tol and settings.tol < exact.DEFAULT_TOL else None
+    finished = _solve_exactly(task, settings._replace(tol=tol), solution)
     is_better = finished.converged or finished.objective < solution.objective
     return finished._replace(n_iter=solution.n_iter) if is_better else solution
 
@@ -116,7 +118,7 @@ def _solve_exactly(task: Task, settings: Settings, init: Solution | None) -> Sol
     source, whitener = task.source, None
     guess = None if init is None or init.dual is None else init._replace(coef=init.dual)
     if task.centers is None and not task.is_linear:
-        solution = solve_exact(source, task.loss, task.y, task.weights, task.C, settings, guess)
+        solution = exact.solve_exact(source, task.loss, task.y, task.weights, task.C, settings, guess)
         return solution._replace(dual=solution.coef)
     if task.centers is None:
         features = take(source.rows, source.index) - source.shift
@@ -126,12 +128,10 @@ def _solve_exactly(task: Task, settings: Settings, init: Solution | None) -> Sol
         features, whitener = nystrom_features(source, task.centers)
     linear = Source(Linear(), features, np.arange(source.size), source.budget, is_traced=source.is_traced)
     if type(task.loss) is Squared:
-        solution, dual = solve_linear_ridge(
-            linear, task.y, task.weights, 1 / (task.C + 0 * task.y[0, :1]), settings
-        )
+        solution, dual = solve_linear_ridge(linear, task.y, task.weights, exact.to_alpha(task.C), settings)
         coef = solution.coef
     else:
-        solution = solve_exact(linear, task.loss, task.y, task.weights, task.C, settings, guess)
+        solution = exact.solve_exact(linear, task.loss, task.y, task.weights, task.C, settings, guess)
         coef, dual = features.T @ solution.coef, solution.coef
     return solution._replace(coef=coef if whitener is None else whitener.T @ coef, dual=dual)
 

@@ -41,7 +41,7 @@ CASES = {
     "exponential-vector": (kernels.Exponential(GAMMAS), np.exp(-cdist(X * GAMMAS, Z * GAMMAS))),
     "laplacian": (kernels.Laplacian(0.7), pairwise.laplacian_kernel(X, Z, 0.7)),
     "matern-1.5": (kernels.Matern(0.5), SklearnMatern(2.0, nu=1.5)(X, Z)),
-    "matern-2.5": (kernels.Matern(GAMMAS, nu=2.5), SklearnMatern(1 / GAMMAS, nu=2.5)(X, Z)),
+    "matern-2.5": (kernels.Matern(GAMMAS.tolist(), nu=2.5), SklearnMatern(1 / GAMMAS, nu=2.5)(X, Z)),
     "bspline-1": (kernels.BSpline(0.7, degree=1), spline(X, Z, 0.7, 1)),
     "bspline-5": (kernels.BSpline(GAMMAS, degree=5), spline(X, Z, GAMMAS, 5)),
     "chi2": (kernels.Chi2(0.7), pairwise.chi2_kernel(X, Z, 0.7)),

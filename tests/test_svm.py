@@ -205,3 +205,13 @@ def test_limits_are_reported():
         kernax.NuSVC().fit(X, np.arange(120) < 12)
     with pytest.raises(MemoryError, match="KernelClassifier"):
         kernax.SVC().fit(np.arange(15000.0)[:, None], np.arange(15000) // 3)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"kernel": rbf_kernel, "memory_budget": 3}], ids=["named", "on-demand"]
+)
+def test_many_pairs_solved_side_by_side(settings):
+    X, y = classification(400, n_classes=9)
+    model = kernax.SVC(gamma="auto", decision_function_shape="ovo", tol=1e-5, **settings).fit(X, y)
+    expected = svm.SVC(gamma="auto", decision_function_shape="ovo", tol=1e-5).fit(X, y)
+    assert_allclose(model.decision_function(X), expected.decision_function(X), atol=1e-3)

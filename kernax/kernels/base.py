@@ -1,6 +1,8 @@
 """What a kernel is, and the ways to combine kernels."""
 
+import dataclasses
 from collections.abc import Sequence
+from numbers import Real
 
 import jax
 import numpy as np
@@ -26,6 +28,13 @@ class Kernel(PyTree):
     """
 
     __array_ufunc__ = None  # so that a NumPy scalar times a kernel reaches __rmul__
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
+            is_vector = isinstance(value, list | tuple) and all(isinstance(entry, Real) for entry in value)
+            if is_vector and not field.metadata.get("static"):
+                object.__setattr__(self, field.name, np.array(value, float))
 
     def __call__(self, X: Rows, Z: Rows) -> Array:
         """The matrix of k(x, z) over the rows x of X and z of Z."""

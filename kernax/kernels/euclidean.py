@@ -141,6 +141,7 @@ class Matern(DistanceKernel):
     nu: float = static(default=1.5)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require("nu", self.nu, lambda nu: np.isin(nu, (1.5, 2.5)), "1.5 or 2.5 (for 0.5 use Exponential)")
 
     @property

@@ -46,6 +46,7 @@ class BSpline(StationaryKernel):
     degree: int = static(default=3)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         # Even degrees are indefinite, and past 15 the alternating sum below loses float32's digits.
         require(
             "A B-spline's degree", self.degree, lambda n: (n % 2 == 1) & (n > 0) & (n < 16), "odd, 1 to 15"

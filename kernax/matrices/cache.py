@@ -54,7 +54,7 @@ class PageCache(PyTree):
             values, cache = carry
             run = runs.index[turn]
             cache = cache._fill(matrix, run, columns)
-            places = cache._places(cache.serial[run, columns.index])
+            places = cache.serial[run, columns.index] % self._capacity
             return values.at[run].set(
                 as_one_function(_weighted_sum, cache.pages, places, weights, columns.size)
             ), cache
@@ -62,45 +62,41 @@ class PageCache(PyTree):
         values, cache = lax.fori_loop(0, runs.size, visit, (jnp.zeros((n_runs, page), matrix.dtype), self))
         return values.ravel()[rows.index, None].astype(V.dtype), cache
 
-    def _places(self, serial: Array) -> Array:
-        return serial % (len(self.pages) - WIDTHS[0])
+    @property
+    def _capacity(self) -> int:
+        """The ring leaves spare pages at the end, for the padding of a block."""
+        return len(self.pages) - WIDTHS[0]
 
     def _fill(self, matrix: KernelMatrix, run: Array, columns: Selection) -> "PageCache":
-        page, capacity = self.pages.shape[1], len(self.pages) - WIDTHS[0]
+        """The cache with every one of these columns present on this run of rows."""
+        length, (wide, narrow) = len(columns.index), WIDTHS
         # Pages that this very call might overwrite count as missing.
-        oldest_safe = jnp.maximum(self.n_written + len(columns.index) + 2 * WIDTHS[0] - capacity, 0)
-        missing = Selection.where(
-            columns.mask & (self.serial[run, columns.index] < oldest_safe), len(columns.index)
-        )
-        wanted = jnp.pad(columns.index[missing.index], (0, WIDTHS[0]), mode="edge")
-        done, cache = 0, self
-        for width, at_least in zip(WIDTHS, (WIDTHS[0] - WIDTHS[1], 0), strict=True):
+        oldest_safe = jnp.maximum(self.n_written + length + 2 * wide - self._capacity, 0)
+        missing = Selection.where(columns.mask & (self.serial[run, columns.index] < oldest_safe), length)
+        wanted = jnp.pad(columns.index[missing.index], (0, wide), mode="edge")
 
-            def write(carry: tuple[Array, PageCache], width: int = width) -> tuple[Array, PageCache]:
+        def write_until(n_left: int, width: int, start: tuple[Array, PageCache]) -> tuple[Array, PageCache]:
+            def write(carry: tuple[Array, PageCache]) -> tuple[Array, PageCache]:
                 done, cache = carry
-                these, count = (
-                    lax.dynamic_slice_in_dim(wanted, done, width),
-                    jnp.minimum(missing.size - done, width),
-                )
-                # A product is written in one piece, so one that would run past the end starts a new lap.
-                place = cache._places(cache.n_written)
-                first = cache.n_written + jnp.where(place + count > capacity, capacity - place, 0)
+                count = jnp.minimum(missing.size - done, width)
+                these = Selection(lax.dynamic_slice_in_dim(wanted, done, width), count)
                 # `done` is never negative, but this stops XLA from fetching the rows when none are missing.
-                rows = jnp.minimum(run * page + jnp.arange(page) + (done < 0), matrix.n_rows - 1)
-                pages = lax.dynamic_update_slice_in_dim(
-                    cache.pages, matrix.block(these, rows), cache._places(first), 0
-                )
-                offsets = jnp.arange(width, dtype=first.dtype)
-                serial = cache.serial.at[run, jnp.where(offsets < count, these, cache.serial.shape[1])].set(
-                    first + offsets
-                )
-                return done + count, PageCache(pages, serial, first + count)
+                return done + count, cache._write(matrix, run + (done < 0), these)
 
-            def has_more(carry: tuple[Array, PageCache], at_least: int = at_least) -> Array:
-                return missing.size - carry[0] > at_least
+            return lax.while_loop(lambda carry: missing.size - carry[0] > n_left, write, start)
 
-            done, cache = lax.while_loop(has_more, write, (jnp.int32(done), cache))
-        return cache
+        return write_until(0, narrow, write_until(wide - narrow, wide, (jnp.int32(0), self)))[1]
+
+    def _write(self, matrix: KernelMatrix, run: Array, columns: Selection) -> "PageCache":
+        page = self.pages.shape[1]
+        block = matrix.block(columns.index, jnp.minimum(run * page + jnp.arange(page), matrix.n_rows - 1))
+        # A block is written in one piece, so one that would pass the end of the ring starts a new lap.
+        room = self._capacity - self.n_written % self._capacity
+        first = self.n_written + jnp.where(columns.size > room, room, 0)
+        pages = lax.dynamic_update_slice_in_dim(self.pages, block, first % self._capacity, 0)
+        written = jnp.where(columns.mask, columns.index, self.serial.shape[1])
+        serial = self.serial.at[run, written].set(first + jnp.arange(len(written)))
+        return PageCache(pages, serial, first + columns.size)
 
 
 def _weighted_sum(pages: Array, places: Array, weights: Array, count: Array) -> Array:
@@ -130,13 +126,13 @@ def prepare_for_reuse(
     # Clearing memory is not free, so this guesses at the need: a support vector for every six rows.
     page = tile_length(length, PAGE)
     n_pages = int(min(length * max(length / 6, 2304), room / matrix.dtype.itemsize)) // page
-    if is_small or n_pages < MIN_PAGES or length**2 / page > n_pages * page:
-        return matrix, NoCache()  # too few pages to help, or fewer than their own index would take
+    if is_small or n_pages < MIN_PAGES or 4 * length**2 / page > n_pages * page:
+        return matrix, NoCache()  # too few pages to help, or too few to be worth their index
     return matrix, _empty(n_pages, page, length, matrix.dtype)
 
 
 @compiled("n_pages", "page", "length", "dtype")
 def _empty(n_pages: int, page: int, length: int, dtype: np.dtype) -> PageCache:
     return PageCache(
-        jnp.zeros((n_pages, page), dtype), jnp.full((length // page, length), -1, jnp.int32), jnp.int32(0)
+        jnp.zeros((n_pages, page), dtype), jnp.full((length // page, length), -1, jnp.int64), jnp.int64(0)
     )

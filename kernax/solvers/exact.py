@@ -29,12 +29,17 @@ class InseparableError(ValueError):
         )
 
 
+def to_alpha(C: Array) -> Array:
+    """The ridge penalty that makes the squared loss's problem."""
+    return 1 / namespace(C).reshape(C, 1)
+
+
 def solve_exact(
     source: Source, loss: Loss, y: Array, weights: Array, C: Array, settings: Settings, init: Solution | None
 ) -> Solution:
     """Minimise ½‖f‖² + C Σ_i weights_i·loss(y_i, f(x_i)). `init.coef` is a guess at the dual."""
     if type(loss) is Squared:
-        return solve_ridge(source, y, weights, 1 / (C + 0 * y[0, :1]), settings, init and init.coef)
+        return solve_ridge(source, y, weights, to_alpha(C), settings, init and init.coef)
     settings = settings._replace(tol=settings.tol or DEFAULT_TOL)
     if isinstance(loss, PiecewiseQuadratic):
         return _solve_dual(source, loss, y, weights, C, settings, init)

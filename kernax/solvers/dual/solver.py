@@ -58,10 +58,8 @@ class DualSolver:
     def _solve_all(self, problems: Sequence[Problem]) -> list[Outcome]:
         sizes = np.array([len(problem.start) for problem in problems])
         if self._cache is None:
-            room = min(self.options.cache_bytes, self.source.budget / 2)
-            self._matrix, self._cache = prepare_for_reuse(
-                self._matrix, 0 if self.source.is_traced else room, sizes
-            )
+            room = 0 if self.source.is_traced else min(self.options.cache_bytes, self.source.budget / 2)
+            self._matrix, self._cache = prepare_for_reuse(self._matrix, room, sizes)
         # Each length compiles a program, so only far smaller problems get one of their own.
         levels = (np.log(sizes.max() / np.maximum(sizes, min(sizes.max(), 288))) / np.log(4)).astype(int)
         outcomes: dict[int, Outcome] = {}
@@ -71,29 +69,24 @@ class DualSolver:
         return [outcomes[i] for i in range(len(problems))]
 
     def _solve_alike(self, problems: Sequence[Problem]) -> list[Outcome]:
-        sizes, options, n_groups = (
-            [len(problem.start) for problem in problems],
-            self.options,
-            problems[0].n_groups,
-        )
+        sizes, options = [len(problem.start) for problem in problems], self.options
         length, count = bucket(max(sizes)), len(problems)
         if count > 10 and max(sizes) <= WHOLE:  # many problems repay a closer fit
             step = 288 if max(sizes) > 288 else 96
             length = -(-max(sizes) // step) * step
         variables, start = _stack([(problem.variables, problem.start) for problem in problems], length)
         dtype, xp = start.dtype, namespace([problem.tol for problem in problems])
+        max_iter = 20_000 * (1000 + max(sizes)) if options.max_iter is None else options.max_iter
         stack = Decomposition(
             matrix=self._matrix,
             variables=variables,
             size=np.array(sizes, np.int32),
             tol=xp.array([problem.tol for problem in problems], dtype),
-            max_iter=np.int32(
-                min(20_000 * (1000 + max(sizes)) if options.max_iter is None else options.max_iter, 2e9)
-            ),
+            max_iter=np.int32(min(max_iter, 2e9)),
             shrink_margin=SHRINK_MARGIN if options.shrinking else 1e30,
             # Polishing a few tiny problems is free, and makes them independent of the order of their rows.
             aim=1e-6 if length <= 144 and count <= 10 else 0.9,
-            n_groups=n_groups,
+            n_groups=problems[0].n_groups,
             set_size=length if length <= WHOLE else SET_SIZE,
             hard_margin=options.hard_margin,
             has_slack=problems[0].has_slack,
@@ -115,9 +108,8 @@ class DualSolver:
         padded = np.resize(members, -(-len(start) // n_lanes))
         variables, size, tol, start = take((stack.variables, stack.size, stack.tol, start), padded)
         batch = Batch(stack.replace(variables=variables, size=size, tol=tol), len(members))
-        state = run(
-            batch, batch.start(start, self._cache), self.options.progress, 4, self._matrix.dtype == np.float32
-        )
+        first, lean = batch.start(start, self._cache), self._matrix.dtype == np.float32
+        state = run(batch, first, self.options.progress, first_steps=4, lean=lean)
         self._cache = state.cache
         return on_host(state.outcome)
 
