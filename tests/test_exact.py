@@ -120,3 +120,12 @@ def test_float32_trace_does_not_claim_what_rounding_forbids():
     X, y = classification()
     fit = jax.jit(lambda X: kernax.fit(kernels.RBF(1e-3), losses.Hinge(), X, y, C=1e5, solver="exact"))
     assert not fit(X).converged
+
+
+@pytest.mark.parametrize("solver", ["sgd", "exact"])
+@pytest.mark.parametrize("loss", ["huber", "absolute"])
+def test_gross_outliers_do_not_loosen_the_fit(loss, solver):
+    model, X, y = estimator_and_data(loss, n=200, solver=solver)
+    # Past a robust loss's bend, it makes no difference how far off a target is.
+    near, far = (model.fit(X, np.append([size] * 5, y[5:])).predict(X) for size in (10, 1e9))
+    assert np.abs(near - far).mean() < 0.03

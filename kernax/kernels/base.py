@@ -30,7 +30,7 @@ class Kernel(PyTree):
     __array_ufunc__ = None  # so that a NumPy scalar times a kernel reaches __rmul__
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+        for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             is_vector = isinstance(value, list | tuple) and all(isinstance(entry, Real) for entry in value)
             if is_vector and not field.metadata.get("static"):

@@ -121,10 +121,18 @@ def _solve_dual(
 
 
 def _spread(y: Array, weights: Array, is_centred: bool) -> Array:
-    """The mean absolute deviation of each column, or 1 if there is none."""
-    xp, share = namespace(y, weights), weights / weights.sum()
-    spread = share @ xp.abs(y - is_centred * (share @ y))
-    return xp.where(spread > 1e-12 * (share @ xp.abs(y)), spread, 1 + share @ xp.abs(y))
+    """Each column's median deviation among the rows that deviate, which outliers do not inflate."""
+    xp = namespace(y, weights)
+
+    def median(values: Array, counts: Array) -> Array:
+        ordered = xp.sort(xp.where(counts, values, xp.inf), axis=0)
+        return xp.take_along_axis(ordered, counts.sum(0, keepdims=True) // 2, axis=0)[0]
+
+    has_weight = xp.broadcast_to(weights[:, None] > 0, y.shape)
+    middle = is_centred * median(y, has_weight)
+    deviations = xp.abs(y - middle)
+    spread = median(deviations, has_weight & (deviations > 1e-12 * xp.abs(middle)))
+    return xp.where(xp.isfinite(spread), spread, 1 + xp.abs(middle))
 
 
 @compiled()

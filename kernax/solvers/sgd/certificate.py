@@ -53,9 +53,11 @@ class Risk(PyTree):
     y: Array
     cost: Array
     fit_intercept: Array
+    outlying_loss: Array
+    """The gap is measured against the objective with each loss cut off here."""
     typical_pull: Array
     typical_residual: Array
-    """Both are taken at the best constant model, and free the solver from the problem's units."""
+    """All three are taken at the best constant model, and free the solver from the problem's units."""
 
     def _gradient(self, function: Function, memory: Memory, mean: Array) -> Array:
         """The weights of the objective's gradient, according to `memory`."""
@@ -97,5 +99,7 @@ class Risk(PyTree):
         imprecision = pool(3 * blur + error * jnp.linalg.norm(self.cost * pull, axis=0))
 
         gap = jnp.maximum(slack + imbalance + imprecision, 0)
-        relative = jnp.where(objective == 0, 0, jnp.where(gap < objective, gap / (objective - gap), jnp.inf))
-        return Answer(function, objective, relative, ratio(imprecision, objective)), scores
+        # Outliers add a large loss that no model can remove. Counting it would excuse a poor fit elsewhere.
+        size = penalty + jnp.sum(self.cost * jnp.minimum(losses, self.outlying_loss), axis=0)
+        relative = jnp.where(objective == 0, 0, jnp.where(gap < size, gap / (size - gap), jnp.inf))
+        return Answer(function, objective, relative, ratio(imprecision, size)), scores

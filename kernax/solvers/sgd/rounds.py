@@ -84,10 +84,13 @@ def _start(
     # The best constant often sits on a kink, where a row's pull is an accident of rounding.
     counted = cost * (losses > 1e-9 * jnp.max(losses * (cost > 0), axis=0))
     pull = ratio(jnp.sum(counted * pulls, 0), counted.sum(0))
-    residual = ratio(jnp.sum(counted * losses, 0), jnp.sum(counted * pulls, 0))
-    risk = Risk(
-        basis, loss, y, cost, fit_intercept, *(jnp.where(size > 0, size, 1) for size in (pull, residual))
+    # A geometric mean, because gross outliers must not set the scale.
+    usual_loss = jnp.exp(
+        ratio(jnp.sum(counted * jnp.log(jnp.where(counted > 0, losses, 1)), 0), counted.sum(0))
     )
+    residual = ratio(jnp.sum(counted * jnp.minimum(losses, 100 * usual_loss), 0), jnp.sum(counted * pulls, 0))
+    pull, residual = jnp.where(pull > 0, pull, 1), jnp.where(residual > 0, residual, 1)
+    risk = Risk(basis, loss, y, cost, fit_intercept, 10 * usual_loss, pull, residual)
 
     nothing = Function(jnp.zeros((basis.size, y.shape[1]), y.dtype), jnp.zeros_like(constant))
     empty = Memory(Tangent(jnp.zeros_like(y), jnp.zeros_like(losses)), nothing)
