@@ -1,14 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BORROWED := tests/test_scikit_learns_own.py
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-scikit-learn lint bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --dist worksteal --maxprocesses 4
+	$(BIN)/python -m pytest -q -n auto --dist worksteal --maxprocesses 4 --ignore $(BORROWED)
+
+test-scikit-learn: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n 2 $(BORROWED)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
