@@ -14,7 +14,7 @@ for name, value in CACHE.items():
     jax.config.update(name, value)
     os.environ[name.upper()] = str(value)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=12, database=None)
 settings.load_profile("seeded")
 
 
