@@ -151,13 +151,12 @@ class KernelEstimator(BaseEstimator):
         coef: np.ndarray,
         scale: Array = 1.0,
         group_sizes: np.ndarray | None = None,
-    ) -> Any:
-        """Get ready to predict from `coef` on `X[index]`, and return those rows. `scale` is y's spread."""
+    ) -> None:
+        """Get ready to predict from `coef` on `X[index]`. `scale` is y's spread."""
         centers = np.empty((0, 0)) if self._is_precomputed else _safe_indexing(X, index)
         dtype = source.dtype_for(coef, PREDICTION_ERROR * scale)
         self._expansion = Expansion(self.kernel_, centers, coef, dtype, source.budget, group_sizes)
         self._center_index = index
-        return centers
 
     def _keep_weight_vectors(self, source: Source, weights: np.ndarray) -> None:
         """Get ready to predict from a linear model. Each of its weight vectors serves as a centre."""
