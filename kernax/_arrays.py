@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import multihost_utils
 
 Array: TypeAlias = Any
 """A NumPy or JAX array, or a number."""
@@ -23,9 +24,28 @@ def namespace(*trees: Any) -> ModuleType:
     return jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees)) else np
 
 
+def is_resident(array: Array) -> bool:
+    """Whether NumPy would have to fetch this array from an accelerator, or from several devices."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return False
+    devices = array.devices()
+    return len(devices) > 1 or next(iter(devices)).platform != "cpu"
+
+
+def home(*trees: Any) -> ModuleType:
+    """Like `namespace`, for rows: they are too large to fetch, so they are worked on where they are."""
+    return jnp if any(map(is_resident, jax.tree.leaves(trees))) else namespace(*trees)
+
+
 def on_host(tree: Any) -> Any:
     """Turn every array that is not traced into a NumPy array."""
-    return jax.tree.map(lambda x: x if type(x) in (int, float) else namespace(x).asarray(x), tree)
+
+    def fetch(leaf: Array) -> Array:
+        if is_resident(leaf) and not leaf.is_fully_addressable:
+            leaf = multihost_utils.process_allgather(leaf, tiled=True)
+        return leaf if type(leaf) in (int, float) else namespace(leaf).asarray(leaf)
+
+    return jax.tree.map(fetch, tree)
 
 
 def widest_float() -> np.dtype:
@@ -51,7 +71,7 @@ def count_rows(rows: Rows) -> int:
 
 
 def take(rows: Rows, index: Array) -> Rows:
-    return jax.tree.map(lambda leaf: namespace(leaf, index).take(leaf, index, axis=0, mode="clip"), rows)
+    return jax.tree.map(lambda leaf: home(leaf, index).take(leaf, index, axis=0, mode="clip"), rows)
 
 
 def at(array: Array, index: Array) -> Array:
@@ -80,7 +100,7 @@ def bucket(size: int, at_least: int = 72) -> int:
 
 def pad(array: Array, length: int) -> Array:
     """Extend the leading axis to `length` with zeros."""
-    return namespace(array).pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))
+    return home(array).pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))
 
 
 def tile_length(length: int, at_most: int) -> int:

@@ -7,14 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from kernax._arrays import Array, Rows
+from kernax._arrays import Array, Rows, home, is_resident, on_host
 
 
 def require(name: str, value: Array, holds: Callable[[np.ndarray], Array], requirement: str) -> None:
     """Raise a ValueError that shows the first entry of `value` for which `holds` is false."""
     if isinstance(value, jax.core.Tracer):
         return
-    values = np.asarray(value)
+    if is_resident(value) and holds(value).all():
+        return
+    values = np.asarray(on_host(value) if is_resident(value) else value)
     if values.dtype.kind not in "biufV":  # V is bfloat16
         raise ValueError(f"{name} must be {requirement}, but is {reprlib.repr(value)}.")
     wrong = ~np.asarray(holds(values))
@@ -24,7 +26,7 @@ def require(name: str, value: Array, holds: Callable[[np.ndarray], Array], requi
 
 
 def require_non_negative(name: str, value: Array) -> None:
-    require(name, value, lambda v: np.isfinite(v) & (v >= 0), "finite and at least 0")
+    require(name, value, lambda v: (v >= 0) & (v < np.inf), "finite and at least 0")
 
 
 def require_positive(name: str, value: Array) -> None:
@@ -41,4 +43,4 @@ def require_rows(name: str, rows: Rows) -> None:
     if not len(leaves[0]):
         raise ValueError(f"{name} has no rows.")
     for leaf in leaves:
-        require(name, leaf, np.isfinite, "finite numbers (drop or impute missing values)")
+        require(name, leaf, lambda v: home(v).isfinite(v), "finite numbers (drop or impute missing values)")

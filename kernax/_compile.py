@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from kernax._hardware import Hardware
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # With these, JAX 0.10 compiles for the CPU in half the time, but its float64 exp is ten times slower.
@@ -50,7 +52,7 @@ def as_one_function(loop: Callable[..., Any], *arguments: Any) -> Any:
     A loop over short vectors then runs five times faster. From JAX 0.12, XLA does this unasked.
     `loop` must take every array that it uses as an argument.
     """
-    if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 12):
+    if Hardware.current().is_gpu or jax.__version_info__ >= (0, 12):
         return loop(*arguments)
     from jax.experimental.scheduling_groups import xla_metadata_call
 

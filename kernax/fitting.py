@@ -7,9 +7,10 @@ import jax
 import numpy as np
 import optax
 
-from kernax._arrays import Array, Rows, bucket, cast, count_rows, namespace, on_host, take
+from kernax._arrays import Array, Rows, bucket, cast, count_rows, home, namespace, on_host, take
 from kernax._checks import require, require_non_negative, require_positive
 from kernax._compile import is_traced
+from kernax._hardware import DeviceChoice, choose_hardware, using
 from kernax.kernels import Kernel, Linear
 from kernax.losses import JointLoss, Loss
 from kernax.matrices.memory import budget_in_bytes
@@ -39,6 +40,7 @@ def fit(
     optimizer: optax.GradientTransformation | None = None,
     memory_budget: float | str | None = None,
     verbose: bool | None = None,
+    device: DeviceChoice = None,
 ) -> Model:
     """Minimise ½‖f‖² + C Σ_i w_i·loss(y_i, f(x_i)) over f(x) = Σ_j a_j·k(z_j, x) + b.
 
@@ -64,6 +66,8 @@ def fit(
         optimizer: Replaces `optax.sgd(1.0)`. It sees gradients already scaled to a safe step.
         memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
         verbose: Whether to show progress. By default, long fits do in a terminal or notebook.
+        device: "cpu", "gpu", "gpu:1", a `jax.Device`, or a `Mesh` to share the rows among several.
+            The default is where X is, if that is an accelerator or a mesh, and otherwise JAX's own.
 
     >>> from kernax import kernels, losses
     >>> X, y = np.array([[0.0], [1.0], [3.0], [4.0]]), np.array([-1, -1, 1, 1])
@@ -71,37 +75,38 @@ def fit(
     >>> bool(model.converged), np.sign(model(np.array([[0.5], [3.5]]))).tolist()
     (True, [-1.0, 1.0])
     """
-    X = check_rows(kernel, "X", X)
-    n_rows = count_rows(X)
-    targets = _check_targets(loss, y, n_rows)
-    weights = _check_weights(sample_weight, n_rows)
-    _check_settings(C, solver, tol, max_iter)
-    dtype = float_dtype(kernel, X)
-    order = _shuffle(key, n_rows)
-    if centers is None:
-        count = count_centers(n_centers, n_rows, solver, type(kernel) is Linear)
-        rows, chosen = X, None if count is None else _draw_centers(order, weights, count)
-    else:
-        X, centers = check_pair(kernel, X, centers)
-        rows = jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), X, centers)
-        chosen = np.arange(n_rows, count_rows(rows))
+    with using(choose_hardware(device, X)):
+        X = check_rows(kernel, "X", X)
+        n_rows = count_rows(X)
+        targets = _check_targets(loss, y, n_rows)
+        weights = _check_weights(sample_weight, n_rows)
+        _check_settings(C, solver, tol, max_iter)
+        dtype = float_dtype(kernel, X)
+        order = _shuffle(key, n_rows)
+        if centers is None:
+            count = count_centers(n_centers, n_rows, solver, type(kernel) is Linear)
+            rows, chosen = X, None if count is None else _draw_centers(order, weights, count)
+        else:
+            X, centers = check_pair(kernel, X, centers)
+            rows = jax.tree.map(lambda *parts: home(parts).concatenate(parts), X, centers)
+            chosen = np.arange(n_rows, count_rows(rows))
 
-    traced = is_traced(kernel, loss, rows, targets, weights, C, order, init, tol)
-    with contextlib.nullcontext() if traced else jax.enable_x64(True), Progress(verbose) as progress:
-        kernel_on_host, loss, C, init = on_host((kernel, loss, C, init))
-        data = (loss, take(targets.reshape(n_rows, -1) * 1.0, order), take(weights, order), C * 1.0)
-        source = Source(kernel_on_host, rows, order, budget_in_bytes(memory_budget), is_traced=traced)
-        task = Task(source, *cast(data, dtype if traced else FLOAT64))._replace(centers=chosen)
-        start = None if init is None else _warm_start(task, init)
-        solution = solve(task, solver, Settings(fit_intercept, tol, max_iter, progress), optimizer, start)
-    return _to_model(task, solution, X, targets.shape[1:], dtype).replace(kernel=kernel)
+        traced = is_traced(kernel, loss, rows, targets, weights, C, order, init, tol)
+        with contextlib.nullcontext() if traced else jax.enable_x64(True), Progress(verbose) as progress:
+            kernel_on_host, loss, C, init = on_host((kernel, loss, C, init))
+            data = (loss, take(targets.reshape(n_rows, -1) * 1.0, order), take(weights, order), C * 1.0)
+            source = Source(kernel_on_host, rows, order, budget_in_bytes(memory_budget), is_traced=traced)
+            task = Task(source, *cast(data, dtype if traced else FLOAT64))._replace(centers=chosen)
+            start = None if init is None else _warm_start(task, init)
+            solution = solve(task, solver, Settings(fit_intercept, tol, max_iter, progress), optimizer, start)
+        return _to_model(task, solution, X, targets.shape[1:], dtype).replace(kernel=kernel)
 
 
 def _check_targets(loss: Loss, y: Array, n_rows: int) -> Array:
     if not isinstance(loss, Loss):
         raise TypeError(f"loss must be a kernax.losses.Loss, such as Hinge(), but is {loss!r}.")
     loss.validate()
-    y = namespace(y).asarray(y)
+    y = on_host(home(y).asarray(y))
     if y.ndim not in (1, 2) or len(y) != n_rows:
         raise ValueError(f"y has shape {y.shape}, but needs one entry or row for each of X's {n_rows} rows.")
     require("y", y, np.isfinite, "finite numbers")
@@ -119,7 +124,9 @@ def _check_targets(loss: Loss, y: Array, n_rows: int) -> Array:
 
 
 def _check_weights(sample_weight: Array | None, n_rows: int) -> Array:
-    weights = np.ones(n_rows) if sample_weight is None else namespace(sample_weight).asarray(sample_weight)
+    weights = (
+        np.ones(n_rows) if sample_weight is None else on_host(home(sample_weight).asarray(sample_weight))
+    )
     if weights.shape != (n_rows,):
         raise ValueError(f"sample_weight has shape {weights.shape}, but X has {n_rows} rows.")
     require_non_negative("sample_weight", weights)

@@ -2,7 +2,7 @@
 
 import jax
 
-from kernax._arrays import Array, Rows, on_host
+from kernax._arrays import Array, Rows, home, on_host
 from kernax._pytree import PyTree
 from kernax.kernels import Kernel
 from kernax.matrices.products import matvec
@@ -25,5 +25,5 @@ class Model(PyTree):
     n_iter: Array
 
     def __call__(self, X: Rows) -> jax.Array:
-        values, intercept = on_host((matvec(self.kernel, X, self.centers, self.coef), self.intercept))
-        return jax.device_put(values + intercept)
+        values = matvec(self.kernel, X, self.centers, self.coef)
+        return jax.device_put(home(values).asarray(values) + on_host(self.intercept))

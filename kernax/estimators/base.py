@@ -1,13 +1,15 @@
 """What all the estimators share: reading X, choosing the kernel, predicting, and warning."""
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Callable, Iterator
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
@@ -15,10 +17,13 @@ from sklearn.utils import Tags, _safe_indexing
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import _check_sample_weight, _num_samples, check_is_fitted, validate_data
 
-from kernax._arrays import Array, bucket, chunks, on_host
+from kernax._arrays import Array, bucket, chunks, is_resident, on_host, take
+from kernax._checks import require_rows
+from kernax._hardware import DeviceChoice, Hardware, choose_hardware, using
 from kernax.estimators.named_kernels import KERNELS, named_kernel
 from kernax.estimators.repeats import Distinct, merge_repeats
 from kernax.kernels import Kernel
+from kernax.matrices.buffers import movable
 from kernax.matrices.expansion import Expansion
 from kernax.matrices.host import HostKernel
 from kernax.matrices.memory import budget_in_bytes
@@ -42,6 +47,7 @@ class KernelEstimator(BaseEstimator):
         "coef0": [Interval(Real, None, None, closed="neither")],
         "memory_budget": [POSITIVE, str, None],
         "verbose": ["verbose", None],
+        "device": [str, jax.Device, Mesh, None],
     }
     kernel: Any
     gamma: Any
@@ -49,6 +55,22 @@ class KernelEstimator(BaseEstimator):
     coef0: float
     memory_budget: float | str | None
     verbose: bool | None
+    device: DeviceChoice
+
+    def _store_parameters(self, arguments: dict[str, Any]) -> None:
+        """Keep a constructor's `locals()` untouched, as scikit-learn asks."""
+        vars(self).update({name: value for name, value in arguments.items() if name != "self"})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Devices cannot be pickled, so their name stands in."""
+        state = dict(super().__getstate__())
+        if isinstance(self.device, jax.Device | Mesh):
+            state["device"] = Hardware.of(self.device).name
+        return state
+
+    def __sklearn_clone__(self) -> Self:
+        # The copy has the device's name, which, unlike the device, can be copied deeply.
+        return BaseEstimator.__sklearn_clone__(copy.copy(self)).set_params(device=self.device)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -69,12 +91,14 @@ class KernelEstimator(BaseEstimator):
         return self.kernel(X, Z)
 
     @contextlib.contextmanager
-    def _fitting(self) -> Iterator[Progress]:
+    def _fitting(self, X: Any) -> Iterator[Progress]:
         """Check the parameters, and allow float64. A fit that fails leaves the estimator as it was."""
         self._validate_params()
         before = dict(vars(self))
         try:
-            with jax.enable_x64(True), Progress(self.verbose) as progress:
+            hardware = choose_hardware(self.device, _if_array(X))
+            self.device_ = hardware.name
+            with jax.enable_x64(True), using(hardware), Progress(self.verbose) as progress:
                 yield progress
         except BaseException:
             self.__dict__ = before
@@ -86,6 +110,11 @@ class KernelEstimator(BaseEstimator):
             return validate_data(self, X, reset=reset, skip_check_array=True)
         if self._is_precomputed and sparse.issparse(X):
             raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
+        if is_resident(X) and not self._is_precomputed and X.ndim == 2:
+            require_rows("X", validate_data(self, X, reset=reset, skip_check_array=True))
+            return movable(
+                X if X.dtype in (np.float32, np.float64) else X.astype(np.float32), Hardware.current()
+            )
         X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=[np.float64, np.float32])
         return canonical(X) if sparse.issparse(X) else X
 
@@ -153,7 +182,7 @@ class KernelEstimator(BaseEstimator):
         group_sizes: np.ndarray | None = None,
     ) -> None:
         """Get ready to predict from `coef` on `X[index]`. `scale` is y's spread."""
-        centers = np.empty((0, 0)) if self._is_precomputed else _safe_indexing(X, index)
+        centers = np.empty((0, 0)) if self._is_precomputed else select_rows(X, index)
         dtype = source.dtype_for(coef, PREDICTION_ERROR * scale)
         self._expansion = Expansion(self.kernel_, centers, coef, dtype, source.budget, group_sizes)
         self._center_index = index
@@ -167,6 +196,14 @@ class KernelEstimator(BaseEstimator):
     def _evaluate(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """`finish` of the expansion's rows × groups × columns values, on a bounded run of rows at a time."""
         check_is_fitted(self)
+        try:
+            hardware = choose_hardware(self.device, _if_array(X))
+        except ValueError:  # the model was fitted on a device that this machine lacks
+            hardware = Hardware.current()
+        with using(hardware.local):
+            return self._evaluate_in_runs(X, finish)
+
+    def _evaluate_in_runs(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         X, expansion = self._read(X, reset=False), self._expansion
         n_rows, width = _num_samples(X), len(expansion.groups) * expansion.coef.shape[1]
         if self._is_precomputed or self._is_plain_callable:
@@ -175,7 +212,7 @@ class KernelEstimator(BaseEstimator):
             self.kernel_.validate(X)
         results = []
         for rows in chunks(n_rows, width, 2**22):
-            part = X if rows == slice(0, n_rows) else _safe_indexing(X, rows)
+            part = X if rows == slice(0, n_rows) else X[rows] if is_resident(X) else _safe_indexing(X, rows)
             if self._is_precomputed:
                 values = expansion.from_block(part[:, self._center_index])
             elif self._is_plain_callable and len(expansion.coef):
@@ -207,6 +244,15 @@ class KernelEstimator(BaseEstimator):
                 ConvergenceWarning,
                 stacklevel=3,
             )
+
+
+def _if_array(X: Any) -> Any:
+    return X if isinstance(X, jax.Array) else None
+
+
+def select_rows(X: Any, index: np.ndarray) -> Any:
+    """Rows for a model to keep, which it does on the host."""
+    return on_host(take(X, index)) if is_resident(X) else _safe_indexing(X, index)
 
 
 def _check_symmetric(table: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metaestimators import available_if
 
 from kernax import losses
+from kernax._hardware import DeviceChoice
 from kernax.estimators.risk import RiskMinimizer
 from kernax.estimators.targets import encode_labels, read_labels
 
@@ -35,6 +36,7 @@ class KernelClassifier(ClassifierMixin, RiskMinimizer):
         optimizer: Replaces `optax.sgd(1.0)`. It sees gradients already scaled to a safe step.
         warm_start: Whether to start from the last fit, where it has the same centres.
         memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
+        device: "cpu", "gpu", "gpu:1", a `jax.Device`, or a `Mesh` to share the rows among several.
         verbose: Whether to show progress. By default, long fits do in a terminal or notebook.
         random_state: Seeds the choice of centres and the order of rows.
 
@@ -43,6 +45,7 @@ class KernelClassifier(ClassifierMixin, RiskMinimizer):
         centers_, dual_coef_, intercept_: f(x) = Σ_j dual_coef_[j]·kernel_(centers_[j], x) + intercept_.
         objective_: The value minimised.
         converged_, gap_, n_iter_: How the fit ended.
+        device_: Where it ran.
 
     >>> X, y = [[0, 0], [1, 1], [0, 1], [1, 0]], ["same", "same", "other", "other"]
     >>> KernelClassifier(C=10).fit(X, y).predict([[0.9, 0.9]]).tolist()
@@ -65,6 +68,9 @@ class KernelClassifier(ClassifierMixin, RiskMinimizer):
         "multi_class": [StrOptions({"joint", "ovr"})],
         "class_weight": [StrOptions({"balanced"}), dict, None],
     }
+    loss: str | losses.Loss
+    multi_class: str
+    class_weight: Any
 
     def __init__(
         self,
@@ -87,29 +93,13 @@ class KernelClassifier(ClassifierMixin, RiskMinimizer):
         memory_budget: float | str | None = None,
         verbose: bool | None = None,
         random_state: Any = None,
+        device: DeviceChoice = None,
     ) -> None:
-        self.loss = loss
-        self.kernel = kernel
-        self.gamma = gamma
-        self.C = C
-        self.multi_class = multi_class
-        self.degree = degree
-        self.coef0 = coef0
-        self.solver = solver
-        self.n_centers = n_centers
-        self.fit_intercept = fit_intercept
-        self.class_weight = class_weight
-        self.tol = tol
-        self.max_iter = max_iter
-        self.optimizer = optimizer
-        self.warm_start = warm_start
-        self.memory_budget = memory_budget
-        self.verbose = verbose
-        self.random_state = random_state
+        self._store_parameters(locals())
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit labels of any type."""
-        with self._fitting() as progress:
+        with self._fitting(X) as progress:
             X, y = self._read(X, reset=True), read_labels(y)
             sample_weight = self._read_weights(sample_weight, X, y)
             self.classes_, codes, _, factors = encode_labels(y, sample_weight, self.class_weight)

@@ -9,6 +9,7 @@ from sklearn.metrics import pairwise_kernels
 from sklearn.utils._param_validation import Interval
 
 from kernax._checks import require_non_negative
+from kernax._hardware import DeviceChoice
 from kernax.estimators.base import NON_NEGATIVE, POSITIVE, KernelEstimator
 from kernax.estimators.targets import read_values, spread
 from kernax.kernels import Linear
@@ -33,6 +34,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         tol: The relative residual at which to stop.
         max_iter: A limit on iterations.
         memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
+        device: "cpu", "gpu", "gpu:1", a `jax.Device`, or a `Mesh` to share the rows among several.
         verbose: Whether to show progress. By default, long fits do in a terminal or notebook.
 
     Attributes:
@@ -55,6 +57,11 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         "tol": [POSITIVE],
         "max_iter": [Interval(Integral, 1, None, closed="left"), None],
     }
+    alpha: Any
+    kernel_params: dict | None
+    fit_intercept: bool
+    tol: float
+    max_iter: int | None
 
     def __init__(
         self,
@@ -70,25 +77,16 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         max_iter: int | None = None,
         memory_budget: float | str | None = None,
         verbose: bool | None = None,
+        device: DeviceChoice = None,
     ) -> None:
-        self.alpha = alpha
-        self.kernel = kernel
-        self.gamma = gamma
-        self.degree = degree
-        self.coef0 = coef0
-        self.kernel_params = kernel_params
-        self.fit_intercept = fit_intercept
-        self.tol = tol
-        self.max_iter = max_iter
-        self.memory_budget = memory_budget
-        self.verbose = verbose
+        self._store_parameters(locals())
 
     def _call_kernel(self, X: Any, Z: Any) -> np.ndarray:
         return pairwise_kernels(X, None if Z is X else Z, metric=self.kernel, **(self.kernel_params or {}))
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit one or several targets."""
-        with self._fitting() as progress:
+        with self._fitting(X) as progress:
             X, y = self._read(X, reset=True), read_values(y)
             source, distinct = self._prepare(X, y, self._read_weights(sample_weight, X, y))
             targets = y.reshape(len(y), -1)[distinct.index]

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from kernax import kernels
-from kernax._arrays import Array, chunks
+from kernax._arrays import Array, chunks, home, is_resident
 
 KERNELS: dict[str, type[kernels.Kernel]] = {
     "linear": kernels.Linear,
@@ -63,7 +63,8 @@ def _variance(X: Array, weights: np.ndarray) -> float:
         return np.repeat(share, counts) @ (X.data - mean) ** 2 + share @ (X.shape[1] - counts) * mean**2
     X = X.toarray() if sparse.issparse(X) else X
     anchor, moments = np.float64(X[np.argmax(weights), 0]), np.zeros(2)
-    for chunk in chunks(*X.shape):
-        offsets = X[chunk] - anchor
-        moments += share[chunk] @ offsets.sum(axis=1), share[chunk] @ np.einsum("ij,ij->i", offsets, offsets)
+    for chunk in chunks(*X.shape, 2**26 if is_resident(X) else 2**17):
+        offsets = X[chunk].astype(np.float64) - anchor
+        sums = offsets.sum(axis=1), home(X).einsum("ij,ij->i", offsets, offsets)
+        moments += np.array(sums) @ share[chunk]
     return max(moments[1] - moments[0] ** 2, 0.0)

@@ -62,7 +62,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit labels of any type."""
-        with self._fitting() as progress:
+        with self._fitting(X) as progress:
             X, y = self._read(X, reset=True), read_labels(y)
             sample_weight = self._read_weights(sample_weight, X, y)
             self.classes_, codes, self.class_weight_, factors = encode_labels(

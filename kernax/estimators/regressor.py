@@ -9,6 +9,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from kernax import losses
+from kernax._hardware import DeviceChoice
 from kernax.estimators.base import NON_NEGATIVE, POSITIVE
 from kernax.estimators.risk import RiskMinimizer
 from kernax.estimators.targets import read_values, spread
@@ -40,6 +41,10 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, RiskMinimizer):
         "delta": [POSITIVE],
         "quantile": [Interval(Real, 0, 1, closed="neither")],
     }
+    loss: str | losses.Loss
+    epsilon: float
+    delta: float
+    quantile: float
 
     def __init__(
         self,
@@ -63,30 +68,13 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, RiskMinimizer):
         memory_budget: float | str | None = None,
         verbose: bool | None = None,
         random_state: Any = None,
+        device: DeviceChoice = None,
     ) -> None:
-        self.loss = loss
-        self.kernel = kernel
-        self.gamma = gamma
-        self.C = C
-        self.epsilon = epsilon
-        self.delta = delta
-        self.quantile = quantile
-        self.degree = degree
-        self.coef0 = coef0
-        self.solver = solver
-        self.n_centers = n_centers
-        self.fit_intercept = fit_intercept
-        self.tol = tol
-        self.max_iter = max_iter
-        self.optimizer = optimizer
-        self.warm_start = warm_start
-        self.memory_budget = memory_budget
-        self.verbose = verbose
-        self.random_state = random_state
+        self._store_parameters(locals())
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit one or several targets."""
-        with self._fitting() as progress:
+        with self._fitting(X) as progress:
             X, y = self._read(X, reset=True), read_values(y)
             weights = self._read_weights(sample_weight, X, y)
             named = {

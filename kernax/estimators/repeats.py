@@ -6,10 +6,11 @@ matrix gives the model of its dense twin. Repeats would also make the problem de
 
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from kernax._arrays import Array, chunks
+from kernax._arrays import Array, chunks, is_resident
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +76,10 @@ def _row_hashes(X: Array) -> np.ndarray:
     """Σ_j bits(x_j)·key_j modulo 2⁶⁴, to which zeros add nothing."""
 
     def bits(values: np.ndarray) -> np.ndarray:
-        words = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding 0 turns −0 into 0
+        if is_resident(values):
+            words = jnp.where(values == 0, 0, values.astype(np.float64).view(np.uint64))
+        else:
+            words = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding 0 turns −0 into 0
         return words ^ (words >> np.uint64(31))
 
     def keys(columns: np.ndarray) -> np.ndarray:
@@ -85,6 +89,8 @@ def _row_hashes(X: Array) -> np.ndarray:
         running = np.append(np.uint64(0), np.cumsum(bits(X.data) * keys(X.indices)))
         return np.diff(running[X.indptr])
     column_keys = keys(np.arange(X.shape[1]))
+    if is_resident(X):
+        return np.concatenate([(bits(X[chunk]) * column_keys).sum(1) for chunk in chunks(*X.shape, 2**26)])
     return np.concatenate([bits(X[chunk]) @ column_keys for chunk in chunks(len(X), X.shape[1], 2**15)])
 
 

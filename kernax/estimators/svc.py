@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from kernax._hardware import DeviceChoice
 from kernax.estimators.pairs import Pair, PairwiseClassifier
 from kernax.estimators.svm import COST, FRACTION
 from kernax.losses import Hinge
@@ -23,6 +24,7 @@ class SVC(PairwiseClassifier):
         verbose: Whether to show a progress bar. None shows one on long fits in a terminal or notebook.
         warm_start: Whether to start from the last fit, where that had as many rows and classes.
         memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
+        device: "cpu", "gpu", "gpu:1", a `jax.Device`, or a `Mesh` to share the rows among several.
 
     Attributes:
         converged_, gap_: Whether the freshly checked optimality gap is within `tol`, and that gap.
@@ -57,24 +59,9 @@ class SVC(PairwiseClassifier):
         random_state: Any = None,
         warm_start: bool = False,
         memory_budget: float | str | None = None,
+        device: DeviceChoice = None,
     ) -> None:
-        self.C = C
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.shrinking = shrinking
-        self.probability = probability
-        self.tol = tol
-        self.cache_size = cache_size
-        self.class_weight = class_weight
-        self.verbose = verbose
-        self.max_iter = max_iter
-        self.decision_function_shape = decision_function_shape
-        self.break_ties = break_ties
-        self.random_state = random_state
-        self.warm_start = warm_start
-        self.memory_budget = memory_budget
+        self._store_parameters(locals())
 
     def _problem(self, pair: Pair) -> Problem:
         return formulations.for_loss(Hinge(), pair.rows, pair.signs, pair.weights, float(self.C), self.tol)
@@ -112,24 +99,9 @@ class NuSVC(PairwiseClassifier):
         random_state: Any = None,
         warm_start: bool = False,
         memory_budget: float | str | None = None,
+        device: DeviceChoice = None,
     ) -> None:
-        self.nu = nu
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.shrinking = shrinking
-        self.probability = probability
-        self.tol = tol
-        self.cache_size = cache_size
-        self.class_weight = class_weight
-        self.verbose = verbose
-        self.max_iter = max_iter
-        self.decision_function_shape = decision_function_shape
-        self.break_ties = break_ties
-        self.random_state = random_state
-        self.warm_start = warm_start
-        self.memory_budget = memory_budget
+        self._store_parameters(locals())
 
     def _check_feasible(self, pairs: Sequence[Pair]) -> None:
         limit = min(formulations.largest_nu(pair.signs, pair.weights) for pair in pairs)

@@ -11,7 +11,7 @@ from sklearn.utils._param_validation import Interval
 from sklearn.utils.validation import _check_sample_weight, _num_samples, check_is_fitted
 
 from kernax._arrays import Array
-from kernax.estimators.base import POSITIVE, KernelEstimator
+from kernax.estimators.base import POSITIVE, KernelEstimator, select_rows
 from kernax.estimators.repeats import Distinct
 from kernax.kernels import Linear
 from kernax.matrices.buffers import typical_row
@@ -36,6 +36,9 @@ class SupportVectorMachine(KernelEstimator):
         "max_iter": [Interval(Integral, -1, None, closed="left")],
         "warm_start": ["boolean"],
     }
+    C: float
+    nu: float
+    epsilon: float
     tol: float
     shrinking: bool
     cache_size: float | None
@@ -95,7 +98,7 @@ class SupportVectorMachine(KernelEstimator):
         self._support_coef = filled[self.support_]
         has_vectors = not (self._is_precomputed or self._is_plain_callable)
         self.support_vectors_ = (
-            X[self.support_].astype(np.float64, copy=False) if has_vectors else np.empty((0, 0))
+            select_rows(X, self.support_).astype(np.float64, copy=False) if has_vectors else np.empty((0, 0))
         )
         as_matrix = sparse.csr_array if sparse.issparse(self.support_vectors_) else np.array
         self.dual_coef_ = as_matrix(self._support_coef.T)

@@ -7,6 +7,7 @@ from sklearn.base import OutlierMixin, RegressorMixin
 from sklearn.utils import column_or_1d
 from sklearn.utils.validation import _num_samples
 
+from kernax._hardware import DeviceChoice
 from kernax.estimators.base import NON_NEGATIVE, POSITIVE
 from kernax.estimators.svm import COST, FRACTION, SupportVectorMachine
 from kernax.estimators.targets import read_values
@@ -20,7 +21,7 @@ class SingleProblem(SupportVectorMachine):
         raise NotImplementedError
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, is_supervised: bool = True) -> Self:
-        with self._fitting() as progress:
+        with self._fitting(X) as progress:
             X = self._read(X, reset=True)
             y = column_or_1d(read_values(y), warn=True) if is_supervised else np.zeros(_num_samples(X))
             source, distinct = self._prepare(X, y, self._read_weights(sample_weight, X, y))
@@ -80,20 +81,9 @@ class SVR(Regressor):
         max_iter: int = -1,
         warm_start: bool = False,
         memory_budget: float | str | None = None,
+        device: DeviceChoice = None,
     ) -> None:
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.tol = tol
-        self.C = C
-        self.epsilon = epsilon
-        self.shrinking = shrinking
-        self.cache_size = cache_size
-        self.verbose = verbose
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.memory_budget = memory_budget
+        self._store_parameters(locals())
 
     def _problem(self, rows: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Problem:
         return formulations.for_loss(
@@ -130,20 +120,9 @@ class NuSVR(Regressor):
         max_iter: int = -1,
         warm_start: bool = False,
         memory_budget: float | str | None = None,
+        device: DeviceChoice = None,
     ) -> None:
-        self.nu = nu
-        self.C = C
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.shrinking = shrinking
-        self.tol = tol
-        self.cache_size = cache_size
-        self.verbose = verbose
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.memory_budget = memory_budget
+        self._store_parameters(locals())
 
     def _problem(self, rows: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Problem:
         return formulations.nu_regression(rows, y, self.C * weights, self.nu, self.tol)
@@ -176,19 +155,9 @@ class OneClassSVM(OutlierMixin, SingleProblem):
         max_iter: int = -1,
         warm_start: bool = False,
         memory_budget: float | str | None = None,
+        device: DeviceChoice = None,
     ) -> None:
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.tol = tol
-        self.nu = nu
-        self.shrinking = shrinking
-        self.cache_size = cache_size
-        self.verbose = verbose
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.memory_budget = memory_budget
+        self._store_parameters(locals())
 
     def _problem(self, rows: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Problem:
         return formulations.one_class(rows, weights, self.nu, self.tol)

@@ -66,6 +66,14 @@ class Kernel(PyTree):
         """The kernel from ⟨x, z⟩, ⟨x, x⟩ and ⟨z, z⟩, entry by entry."""
         raise NotImplementedError
 
+    @property
+    def parts(self) -> list["Kernel"]:
+        """The kernels that this one is made of."""
+        return [field for field in vars(self).values() if isinstance(field, Kernel)]
+
+    def contains(self, kind: type) -> bool:
+        return isinstance(self, kind) or any(part.contains(kind) for part in self.parts)
+
     def on(self, columns: int | Sequence[int]) -> "OnColumns":
         """This kernel, seeing only the features at the positions `columns`."""
         positions = np.atleast_1d(columns)
@@ -84,10 +92,6 @@ class Kernel(PyTree):
 
 class _Combination(Kernel):
     """Kernels combined entry by entry: the result has each property that all its parts have."""
-
-    @property
-    def parts(self) -> list[Kernel]:
-        return [field for field in vars(self).values() if isinstance(field, Kernel)]
 
     def combine(self, *values: Array) -> Array:
         raise NotImplementedError

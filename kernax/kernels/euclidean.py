@@ -6,7 +6,7 @@ import numpy as np
 from kernax._arrays import Array, namespace
 from kernax._checks import require
 from kernax._pytree import static
-from kernax.kernels.base import StationaryKernel, VectorKernel
+from kernax.kernels.base import Kernel, StationaryKernel, VectorKernel
 from kernax.kernels.featurewise import reduce_features
 
 
@@ -118,17 +118,24 @@ class Exponential(DistanceKernel):
     def profile(self, squared: Array) -> Array:
         return jnp.exp(-_root(squared))
 
-    # The root magnifies rounding near zero: an error of 1e-6 in the square becomes one of 1e-3.
-    # With few features near pairs are common, and exact differences cheap. With many, the near
-    # pairs are repeats, whose distance is rounded to zero.
     def __call__(self, X: Array, Z: Array) -> Array:
-        if X.shape[1] > 16:
+        if not needs_differences(self, X.shape[1]):
             return super().__call__(X, Z)
         return self.profile(reduce_features(lambda x, z, gamma: (gamma * (x - z)) ** 2, X, Z, self.gamma))
 
     def formula(self, xz: Array, xx: Array, zz: Array) -> Array:
         is_repeat = 2 * xz >= (xx + zz) * (1 - 8 * jnp.finfo(xz.dtype).eps)
         return jnp.where(is_repeat, 1, super().formula(xz, xx, zz))
+
+
+def needs_differences(kernel: Kernel, n_features: int) -> bool:
+    """Whether inner products are too coarse for this kernel, or for one of its parts.
+
+    `Exponential`'s root magnifies rounding near zero: an error of 1e-6 in the square becomes one of 1e-3.
+    With few features near pairs are common, and exact differences cheap. With many, the near pairs are
+    repeats, whose distance is rounded to zero.
+    """
+    return n_features <= 16 and kernel.contains(Exponential)
 
 
 class Matern(DistanceKernel):

@@ -1,18 +1,36 @@
 """Rows on their way into a kernel: selected, centred, cast and padded in one pass."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, Rows, aligned_zeros, chunks, is_float, namespace, pad, take
+from kernax._arrays import (
+    Array,
+    Rows,
+    aligned_zeros,
+    cast,
+    chunks,
+    home,
+    is_float,
+    is_resident,
+    namespace,
+    on_host,
+    pad,
+    take,
+)
+from kernax._compile import compiled
+from kernax._hardware import Hardware
 from kernax.kernels import Kernel
+from kernax.matrices.matrix import KernelMatrix
+from kernax.matrices.sharded import ShardedMatrix, dealing_order
 
 
 def typical_row(rows: Array) -> Array:
     """The median of a few rows: close enough to the middle, and outliers do not move it."""
-    xp, sample = namespace(rows), rows[:: -(-len(rows) // 32)]
+    xp, sample = namespace(rows), on_host(rows[:: -(-len(rows) // 32)])
     median = xp.sort(sample, axis=0)[len(sample) // 2]
     return median.astype(np.float64) if xp is np else jax.lax.stop_gradient(median * 1.0)
 
@@ -28,19 +46,69 @@ def find_origin(kernel: Kernel, rows: Rows) -> Array | None:
     return invariant * typical_row(rows) if invariant.any() else None
 
 
-def to_buffer(rows: Rows, index: Array, origin: Array | None, dtype: np.dtype, length: int) -> Rows:
-    """`rows[index] − origin`, subtracted before the cast to `dtype`, in a device array of `length` rows."""
+def to_buffer(
+    rows: Rows, index: Array, origin: Array | None, dtype: np.dtype, length: int, is_dealt: bool = False
+) -> Rows:
+    """`rows[index] − origin`, subtracted before the cast to `dtype`, in a device array of `length` rows.
+
+    With several devices each has a copy, unless the rows are dealt out among them.
+    """
+    hardware = Hardware.current()
+    sharding = hardware.sharding(is_dealt) if len(hardware.devices) > 1 else None
+    if is_dealt:
+        index = take(index, dealing_order(length, len(hardware.devices)))
 
     def convert(leaf: Array) -> Array:
-        def shifted(positions: Array) -> Array:
-            return take(leaf, positions) if origin is None else take(leaf, positions) - origin
-
         target = dtype if is_float(leaf) or origin is not None else leaf.dtype
-        if namespace(leaf, index, origin) is jnp:
-            return pad(shifted(index).astype(target), length)
+        if home(leaf, index, origin) is jnp:
+            return _select(leaf, index, origin, target, length, sharding)
         buffer = aligned_zeros((length, *leaf.shape[1:]), target)
         for chunk in chunks(len(index), math.prod(leaf.shape[1:])):
-            buffer[chunk] = shifted(index[chunk])
-        return jax.device_put(buffer)
+            buffer[chunk] = _shifted(leaf, index[chunk], origin)
+        return jax.device_put(buffer, sharding)
 
     return jax.tree.map(convert, rows)
+
+
+def _shifted(leaf: Array, index: Array, origin: Array | None) -> Array:
+    return take(leaf, index) if origin is None else take(leaf, index) - origin
+
+
+@compiled("dtype", "length", "sharding")
+def _select(leaf: Array, index: Array, origin: Array, dtype: np.dtype, length: int, sharding: Any) -> Array:
+    buffer = pad(_shifted(leaf, index, origin).astype(dtype), length)
+    return buffer if sharding is None else jax.lax.with_sharding_constraint(buffer, sharding)
+
+
+def build_matrix(
+    kernel: Kernel,
+    X: Rows,
+    index: Array,
+    Z: Rows | None,
+    n_columns: int,
+    origin: Array | None,
+    dtype: np.dtype,
+    length: int,
+) -> KernelMatrix:
+    """`X[index]`, in a buffer of `length` rows, against the buffer Z or, without one, against itself."""
+    hardware = Hardware.current()
+    n_devices = len(hardware.devices)
+    is_dealt = n_devices > 1 and length % n_devices == 0
+    buffer = to_buffer(X, index, origin, dtype, length, is_dealt)
+    if Z is None:
+        Z = to_buffer(X, index, origin, dtype, length) if is_dealt else buffer
+    kind = ShardedMatrix if is_dealt else KernelMatrix
+    return kind(cast(kernel, dtype), buffer, Z, len(index), n_columns, dtype)
+
+
+def movable(rows: Rows, hardware: Hardware) -> Rows:
+    """Rows that are on accelerators move straight to `hardware`, and all others to the host."""
+
+    def place(leaf: Array) -> Array:
+        if not is_resident(leaf):
+            return on_host(leaf)
+        n_devices = len(hardware.devices)
+        target = hardware.sharding(len(leaf) % n_devices == 0) if n_devices > 1 else hardware.devices[0]
+        return jax.device_put(leaf, target)
+
+    return jax.tree.map(place, rows)

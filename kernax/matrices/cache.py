@@ -1,6 +1,5 @@
 """A cache of kernel columns, for kernels that cost more to compute than to read back."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -113,15 +112,16 @@ def prepare_for_reuse(
 ) -> tuple[KernelMatrix, NoCache | PageCache]:
     """The matrix and cache with which to solve problems of these `sizes`, using at most `room` bytes."""
     length = count_rows(matrix.X)
-    n_features = sum(leaf.size for leaf in jax.tree.leaves(matrix.X)) // length
-    is_on_host = any(isinstance(part, HostKernel) for part in (matrix.kernel, *vars(matrix.kernel).values()))
-    is_cheap = n_features < COSTLY_FEATURES or type(matrix.kernel) is Linear
+    is_on_host = matrix.kernel.contains(HostKernel)
+    is_cheap = matrix.row_length < COSTLY_FEATURES or type(matrix.kernel) is Linear
     is_small = sizes.max() <= 2304
     # Small class pairs use every entry between them, and each within a class many times over.
     is_shared = is_small and len(sizes) > 10 and not is_cheap
-    if (is_on_host or is_shared) and stored_bytes(matrix) <= room:
+    # Pages are filled by short loops, which suit one CPU alone.
+    can_page = not matrix.hardware.is_gpu and len(matrix.hardware.devices) == 1
+    if (is_on_host or is_shared or not (can_page or is_cheap)) and stored_bytes(matrix) <= room:
         return store(matrix, int(room)), NoCache()
-    if matrix.is_stored or (is_cheap and not is_on_host):
+    if matrix.is_stored or not can_page or (is_cheap and not is_on_host):
         return matrix, NoCache()
     # Clearing memory is not free, so this guesses at the need: a support vector for every six rows.
     page = tile_length(length, PAGE)

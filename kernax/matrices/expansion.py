@@ -8,10 +8,11 @@ import numpy as np
 from jax import lax
 from scipy import sparse
 
-from kernax._arrays import Array, Rows, bucket, cast, chunks, pad
+from kernax._arrays import Array, Rows, bucket, cast, chunks, home, pad
 from kernax._compile import compiled
+from kernax._hardware import Hardware
 from kernax.kernels import Kernel, Linear
-from kernax.matrices.buffers import find_origin, to_buffer
+from kernax.matrices.buffers import build_matrix, find_origin, to_buffer
 from kernax.matrices.matrix import KernelMatrix, Selection
 from kernax.matrices.source import FLOAT64
 from kernax.matrices.sparse import canonical, is_wide, split_features
@@ -47,11 +48,13 @@ class Expansion:
         if not len(self.coef):
             return result
         if type(self.kernel) is Linear:
-            return (X @ self.weight_vectors.reshape(X.shape[1], -1)).reshape(result.shape)
+            with jax.enable_x64(True):
+                return np.asarray(X @ self.weight_vectors.reshape(X.shape[1], -1)).reshape(result.shape)
         is_split = sparse.issparse(self.centers) and is_wide(self.kernel, self.centers, self.budget)
         row_bytes = 8 * (result[0].size + (2048 if is_split else X.shape[1]))
+        most = MAX_CHUNK_ROWS * (32 if Hardware.current().is_gpu else 1)
         with jax.enable_x64(True):
-            for chunk in chunks(n_rows, 1, min(MAX_CHUNK_ROWS, self.budget // (8 * row_bytes))):
+            for chunk in chunks(n_rows, 1, min(most, self.budget // (8 * row_bytes))):
                 result[chunk] = self._on_sparse(X[chunk]) if is_split else self._on_dense(_dense(X[chunk]))
         return result
 
@@ -76,69 +79,58 @@ class Expansion:
             self._ready[name] = make()
         return self._ready[name]
 
-    def _on_dense(self, X: np.ndarray) -> np.ndarray:
+    def _on_dense(self, X: Array) -> np.ndarray:
         centers = self._once("centers", lambda: _dense(self.centers))
         origin = self._once("origin", lambda: find_origin(self.kernel, centers))
 
-        def evaluate(index: np.ndarray, dtype: np.dtype) -> tuple[Array, Array, Array]:
-            Z = self._once(dtype, lambda: _buffer(centers, np.arange(len(centers)), origin, dtype, 1152))
-            rows = _buffer(X, index, origin, dtype)
-            return (
-                self._sums(
-                    self._once(("kernel", dtype), lambda: cast(self.kernel, dtype)),
-                    rows,
-                    Z,
-                    len(index),
-                    dtype,
-                ),
-                rows,
-                Z,
+        def matrix_on(index: np.ndarray, dtype: np.dtype) -> KernelMatrix:
+            def prepare() -> tuple[Kernel, Array]:
+                length = bucket(len(centers), at_least=1152)
+                return cast(self.kernel, dtype), to_buffer(
+                    centers, np.arange(len(centers)), origin, dtype, length
+                )
+
+            kernel, Z = self._once((dtype, Hardware.current()), prepare)
+            return build_matrix(
+                kernel, X, index, Z, len(centers), origin, dtype, bucket(len(index), at_least=9)
             )
 
-        values, rows, Z = evaluate(np.arange(len(X)), self.dtype)
+        matrix = matrix_on(np.arange(len(X)), self.dtype)
+        values = self._sums(matrix)
         if self.dtype != FLOAT64:
-            limit = self._once("limit", lambda: FAR * np.median(_squared_norms(Z, len(centers))))
-            is_near = (_squared_norms(rows, len(X)) <= limit) & np.isfinite(values).all(axis=(1, 2))
+            limit = self._once("limit", lambda: FAR * np.median(_squared_norms(matrix.Z, len(centers))))
+            is_near = (_squared_norms(matrix.X, len(X)) <= limit) & np.isfinite(values).all(axis=(1, 2))
             if not is_near.all():
-                values[~is_near] = evaluate(np.flatnonzero(~is_near), FLOAT64)[0]
+                values[~is_near] = self._sums(matrix_on(np.flatnonzero(~is_near), FLOAT64))
         return values
 
     def _on_sparse(self, X: Array) -> np.ndarray:
         n_centers = len(self.coef)
         stacked = sparse.vstack([self.centers, canonical(X)], format="csr")
         kernel, rows, _keep_alive = split_features(self.kernel, stacked, self.budget)
-        Z, X = (
-            _buffer(rows, part, None, self.dtype)
-            for part in np.split(np.arange(stacked.shape[0]), [n_centers])
-        )
-        return self._sums(cast(kernel, self.dtype), X, Z, stacked.shape[0] - n_centers, self.dtype)
+        centers, index = np.split(np.arange(stacked.shape[0]), [n_centers])
+        Z = to_buffer(rows, centers, None, self.dtype, bucket(n_centers, at_least=9))
+        length = bucket(len(index), at_least=9)
+        return self._sums(build_matrix(kernel, rows, index, Z, n_centers, None, self.dtype, length))
 
-    def _sums(self, kernel: Kernel, X: Rows, Z: Rows, n_rows: int, dtype: np.dtype) -> np.ndarray:
+    def _sums(self, matrix: KernelMatrix) -> np.ndarray:
         def lay_out() -> tuple[Selection, Array]:
             length, groups = bucket(self.group_sizes.max(), at_least=144), self.groups
             index = np.stack([pad(np.arange(g.start, g.stop, dtype=np.int32), length) for g in groups])
             coef = np.stack([pad(self.coef[g], length) for g in groups])
             return jax.device_put((Selection(index, self.group_sizes), coef))
 
-        matrix = KernelMatrix(kernel, X, Z, n_rows, len(self.coef), dtype)
-        return (
-            np.asarray(_group_products(matrix, *self._once("layout", lay_out)))[:, :n_rows]
-            .swapaxes(0, 1)
-            .copy()
-        )
+        sums = _group_products(matrix, *self._once(matrix.hardware, lay_out))
+        return np.asarray(sums)[:, : matrix.n_rows].swapaxes(0, 1).copy()
 
 
 def _dense(X: Array) -> np.ndarray:
     return X.toarray() if sparse.issparse(X) else X
 
 
-def _buffer(rows: Rows, index: np.ndarray, origin: Array | None, dtype: np.dtype, at_least: int = 9) -> Rows:
-    return to_buffer(rows, index, origin, dtype, bucket(len(index), at_least))
-
-
 def _squared_norms(buffer: Array, size: int) -> np.ndarray:
-    rows = np.asarray(buffer)[:size]
-    return np.einsum("ij,ij->i", rows, rows)
+    xp = home(buffer)
+    return np.asarray(xp.einsum("ij,ij->i", *[xp.asarray(buffer)] * 2))[:size]
 
 
 @compiled()

@@ -1,7 +1,7 @@
 """The kernel matrix as solvers see it: blocks, a diagonal, and products taken tile by tile."""
 
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,19 @@ import numpy as np
 from jax import lax
 
 from kernax._arrays import Array, Rows, cast, count_rows, take, tile_length
+from kernax._hardware import Hardware
 from kernax._pytree import PyTree, static
+from kernax.fused.launch import can_compile
+from kernax.fused.matvec import fused_matvec, is_fusable
 from kernax.kernels import Kernel, Linear
 
 # Smaller tiles spend their time waking threads, and larger ones fall out of the cache.
 TILE_ENTRIES = 4608 * 288
 TILE_ROWS = 4608
+# On a GPU each tile costs a wait for the host, so its sides are this many times longer.
+GPU_STRETCH = 8
+# The block that a round trip forms and reads back.
+TRIP_ENTRIES = 2304 * 2304
 
 
 class Selection(NamedTuple):
@@ -58,6 +65,7 @@ class KernelMatrix(PyTree):
     dtype: np.dtype = static()
     entry_error: Array = 0.0
     """The typical rounding error of an entry."""
+    hardware: Hardware = static(default_factory=Hardware.current)
 
     is_stored: ClassVar[bool] = False
 
@@ -69,8 +77,16 @@ class KernelMatrix(PyTree):
     def columns(self) -> Selection:
         return Selection.first(self.n_columns, count_rows(self.Z))
 
+    @property
+    def row_length(self) -> int:
+        """The numbers in a row of X."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self.X)) // count_rows(self.X)
+
+    def fetch(self, rows: Array) -> Rows:
+        return take(self.X, rows)
+
     def block(self, rows: Array, columns: Array) -> Array:
-        return self._evaluate(take(self.X, rows), take(self.Z, columns))
+        return self._evaluate(self.fetch(rows), take(self.Z, columns))
 
     def strip(self, rows: Array) -> Array:
         """The block of these rows against every column."""
@@ -78,7 +94,7 @@ class KernelMatrix(PyTree):
 
     def diagonal(self, rows: Array) -> Array:
         """k(x, x) for some rows of X."""
-        return self.kernel.diagonal(take(self.X, rows)).astype(self.dtype)
+        return self.kernel.diagonal(self.fetch(rows)).astype(self.dtype)
 
     def between_columns(self) -> "KernelMatrix":
         """The matrix of Z against itself."""
@@ -96,12 +112,55 @@ class KernelMatrix(PyTree):
         # A selection is often mostly padding, which half-sized tiles skip more of.
         divisor = 2 if rows else 1
         rows, columns = rows or self.rows, columns or self.columns
-        height = tile_length(len(rows.index), TILE_ROWS // divisor)
-        width = tile_length(len(columns.index), TILE_ENTRIES // divisor // height)
-        vectors = jnp.where(columns.mask[:, None], V, 0).astype(self.dtype)
+        V = jnp.where(columns.mask[:, None], V, 0)
         if type(self.kernel) is Linear:
-            return take(self.X @ (take(self.Z, columns.index).T @ vectors), rows.index).astype(V.dtype)
-        column_tiles = split((take(self.Z, columns.index), vectors), width)
+            weights = take(self.Z, columns.index).T @ V.astype(self.dtype)
+            return take(self.X @ weights, rows.index).astype(V.dtype)
+        if self._can_fuse(V, rows, columns):
+            return _fused_product(self, V, rows, columns)
+        return self._tiled_product(V, rows, columns, divisor)
+
+    def round_trip(
+        self, rows: Array, V: Array, respond: Callable[[Array, Any], tuple[Array, Any]], per_row: Any
+    ) -> tuple[Array, Any]:
+        """K[rows]ᵀ·amounts and `notes`, where `amounts, notes = respond(K[rows]·V, per_row)`.
+
+        `respond` must treat each row on its own. It is called a tile at a time, so that each kernel
+        value is formed once for both products.
+        """
+        if self._can_fuse(V, whole := Selection(rows, len(rows)), self.columns):
+            amounts, notes = respond(self.product(V, whole), per_row)
+            mirror = self.replace(X=self.Z, Z=self.X, n_rows=self.n_columns, n_columns=self.n_rows)
+            return mirror.product(amounts, columns=whole), notes
+
+        def visit(tile: tuple[Array, Any]) -> tuple[Array, Any]:
+            block = self.strip(tile[0])
+            amounts, notes = respond(times(block, V.astype(self.dtype)).astype(V.dtype), tile[1])
+            return (amounts.T.astype(self.dtype) @ block).T.astype(V.dtype), notes
+
+        height = tile_length(len(rows), max(TRIP_ENTRIES * self._stretch**2 // len(V), 144))
+        if height == len(rows):
+            return visit((rows, per_row))
+        sums, notes = lax.map(visit, split((rows, per_row), height))
+        return sums.sum(0), jax.tree.map(lambda leaf: leaf.reshape(len(rows), *leaf.shape[2:]), notes)
+
+    @property
+    def _stretch(self) -> int:
+        return GPU_STRETCH if self.hardware.is_gpu else 1
+
+    def _can_fuse(self, V: Array, rows: Selection, columns: Selection) -> bool:
+        if not (self.hardware.is_fused and is_fusable(self.kernel, self.X)):
+            return False
+        return can_compile(fused_matvec, self.hardware, *self._fused_arguments(V, rows, columns))
+
+    def _fused_arguments(self, V: Array, rows: Selection, columns: Selection) -> tuple:
+        sizes = jnp.array([rows.size, columns.size], jnp.int32)
+        return self.kernel, take(self.X, rows.index), take(self.Z, columns.index), V, sizes
+
+    def _tiled_product(self, V: Array, rows: Selection, columns: Selection, divisor: int = 1) -> Array:
+        height = tile_length(len(rows.index), TILE_ROWS * self._stretch // divisor)
+        width = tile_length(len(columns.index), TILE_ENTRIES * self._stretch**2 // divisor // height)
+        column_tiles = split((take(self.Z, columns.index), V.astype(self.dtype)), width)
         zeros = jnp.zeros((height, V.shape[1]), V.dtype)
 
         def strip(_: Array, index: Array) -> Array:
@@ -123,6 +182,16 @@ class KernelMatrix(PyTree):
                 "A kernel maps two batches of rows to the matrix of all their pairs."
             )
         return block
+
+
+@jax.custom_jvp
+def _fused_product(matrix: KernelMatrix, V: Array, rows: Selection, columns: Selection) -> Array:
+    return fused_matvec(matrix.hardware, *matrix._fused_arguments(V, rows, columns))
+
+
+@_fused_product.defjvp
+def _derive_from_tiles(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return _fused_product(*primals), jax.jvp(KernelMatrix._tiled_product, primals, tangents)[1]
 
 
 def rounding(entry_error: Array, coef: Array) -> Array:

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-import jax
+from kernax._hardware import Hardware
 
 MEGABYTE = 2**20
 _UNITS = {"kb": 2**10, "mb": 2**20, "gb": 2**30, "tb": 2**40}
@@ -24,7 +24,8 @@ def budget_in_bytes(budget: float | str | None) -> int:
 
 
 def _device_memory() -> int:
-    if statistics := jax.local_devices()[0].memory_stats():
+    statistics = Hardware.current().local.devices[0].memory_stats() or {}
+    if "bytes_limit" in statistics:
         return statistics["bytes_limit"] - statistics["bytes_in_use"]
     if not hasattr(os, "sysconf"):
         return 8 * _UNITS["gb"]  # Windows does not say; this suits a small laptop

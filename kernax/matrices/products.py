@@ -3,11 +3,12 @@
 import jax
 import numpy as np
 
-from kernax._arrays import Array, Rows, bucket, cast, count_rows, namespace, on_host, pad
+from kernax._arrays import Array, Rows, bucket, count_rows, home, namespace, pad
 from kernax._checks import require_rows
 from kernax._compile import compiled
+from kernax._hardware import Hardware, choose_hardware, using
 from kernax.kernels import Kernel
-from kernax.matrices.buffers import find_origin, to_buffer
+from kernax.matrices.buffers import build_matrix, find_origin, movable, to_buffer
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.source import float_dtype
 
@@ -15,25 +16,32 @@ from kernax.matrices.source import float_dtype
 def gram(kernel: Kernel, X: Rows, Z: Rows | None = None) -> jax.Array:
     """The matrix of k(x, z) over the rows of X and Z. Without Z, X is taken against itself.
 
-    Unlike `kernel(X, Z)`, it checks its input, and stays accurate on data far from the origin.
+        Unlike `kernel(X, Z)`, it checks its input, and stays accurate on data far from the origin.
 
-    >>> from kernax.kernels import RBF
-    >>> print(gram(RBF(gamma=1.0), np.array([[1e9], [1e9 + 1]])).round(2))
-    [[1.   0.37]
-     [0.37 1.  ]]
+        >>> from kernax._hardware import Hardware, choose_hardware, using
+    from kernax.kernels import RBF
+        >>> print(gram(RBF(gamma=1.0), np.array([[1e9], [1e9 + 1]])).round(2))
+        [[1.   0.37]
+         [0.37 1.  ]]
     """
-    X, Z = check_pair(kernel, X, X if Z is None else Z)
-    return _whole(_matrix(kernel, X, Z, float_dtype(kernel, X, Z), count_rows(X), count_rows(Z)))
+    with using(choose_hardware(None, (X, Z))):
+        X, Z = check_pair(kernel, X, X if Z is None else Z)
+        return _whole(_matrix(kernel, X, Z, float_dtype(kernel, X, Z), count_rows(X), count_rows(Z)))
 
 
 def matvec(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> jax.Array:
     """`gram(kernel, X, Z) @ V` for a vector or matrix V, holding only one tile of the Gram matrix.
 
-    >>> from kernax.kernels import Linear
-    >>> matvec(Linear(), np.eye(2), np.ones((3, 2)), np.ones(3)).tolist()
-    [3.0, 3.0]
+        >>> from kernax._hardware import Hardware, choose_hardware, using
+    from kernax.kernels import Linear
+        >>> matvec(Linear(), np.eye(2), np.ones((3, 2)), np.ones(3)).tolist()
+        [3.0, 3.0]
     """
-    (X, Z), V = check_pair(kernel, X, Z), namespace(V).asarray(V)
+    with using(choose_hardware(None, (X, Z, V))):
+        return _matvec(kernel, *check_pair(kernel, X, Z), as_rows(home(V).asarray(V)))
+
+
+def _matvec(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> jax.Array:
     n_rows, n_columns, dtype = count_rows(X), count_rows(Z), float_dtype(kernel, X, Z, V)
     if V.ndim not in (1, 2) or len(V) != n_columns:
         raise ValueError(
@@ -41,13 +49,13 @@ def matvec(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> jax.Array:
         )
     matrix = _matrix(kernel, X, Z, dtype, bucket(n_rows, at_least=9), bucket(n_columns))
     result = product(matrix, pad(V.reshape(n_columns, -1).astype(dtype), bucket(n_columns)))
-    return jax.device_put(on_host(result)[:n_rows].reshape(n_rows, *V.shape[1:]))
+    return jax.device_put(home(result).asarray(result)[:n_rows].reshape(n_rows, *V.shape[1:]))
 
 
 def as_rows(X: Rows) -> Rows:
     """Read nested lists and data frames as one array, and anything else as a pytree of arrays."""
     is_table = isinstance(X, list) and not (X and getattr(X[0], "ndim", 0) > 1)
-    return on_host(namespace(X).asarray(X) if is_table else X)
+    return movable(namespace(X).asarray(X) if is_table else X, Hardware.current())
 
 
 def check_pair(kernel: Kernel, X: Rows, Z: Rows) -> tuple[Rows, Rows]:
@@ -70,9 +78,8 @@ def check_rows(kernel: Kernel, name: str, X: Rows) -> Rows:
 
 def _matrix(kernel: Kernel, X: Rows, Z: Rows, dtype: np.dtype, height: int, width: int) -> KernelMatrix:
     origin, n_rows, n_columns = find_origin(kernel, Z), count_rows(X), count_rows(Z)
-    X = to_buffer(X, np.arange(n_rows), origin, dtype, height)
     Z = to_buffer(Z, np.arange(n_columns), origin, dtype, width)
-    return KernelMatrix(cast(kernel, dtype), X, Z, n_rows, n_columns, dtype)
+    return build_matrix(kernel, X, np.arange(n_rows), Z, n_columns, origin, dtype, height)
 
 
 @compiled()

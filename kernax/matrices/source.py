@@ -18,14 +18,16 @@ from kernax._arrays import (
     cast,
     chunks,
     count_rows,
+    home,
     is_float,
     namespace,
+    on_host,
     take,
     widest_float,
 )
 from kernax._compile import compiled, is_traced
 from kernax.kernels import Kernel
-from kernax.matrices.buffers import find_origin, to_buffer
+from kernax.matrices.buffers import build_matrix, find_origin, to_buffer
 from kernax.matrices.matrix import KernelMatrix, rounding
 from kernax.matrices.memory import require_memory
 from kernax.matrices.sparse import is_wide, split_features
@@ -88,11 +90,11 @@ class Source:
 
     def matrix(self, dtype: np.dtype, centers: Array | None = None) -> KernelMatrix:
         """The rows in use against themselves, or against `rows[centers]`."""
-        origin = self.origin
-        X = to_buffer(self.rows, self.index, origin, dtype, bucket(self.size))
-        Z = X if centers is None else to_buffer(self.rows, centers, origin, dtype, len(centers))
-        n_columns = self.size if centers is None else len(centers)
-        return KernelMatrix(cast(self.kernel, dtype), X, Z, self.size, n_columns, dtype)
+        origin, n_columns = self.origin, self.size if centers is None else len(centers)
+        Z = None if centers is None else to_buffer(self.rows, centers, origin, dtype, n_columns)
+        return build_matrix(
+            self.kernel, self.rows, self.index, Z, n_columns, origin, dtype, bucket(self.size)
+        )
 
     def matrices(self, tol: float, centers: Array | None = None) -> Iterator[KernelMatrix]:
         """The matrix in each precision worth trying, cheapest first, with its rounding error.
@@ -126,12 +128,13 @@ class Source:
         """Measure rounding on evenly spread rows, and on those farthest from the origin."""
         origin = self.origin
         first = jax.tree.leaves(self.rows)[0]
-        xp = namespace(first, self.index)
+        xp = home(first, self.index)
         flat = first.reshape(len(first), -1)
         reach = xp.einsum("ij,ij->i", flat, flat)
         if origin is not None:
             reach = reach - 2 * xp.einsum("ij,j->i", flat, origin)
-        farthest = xp.argsort(take(reach, self.index))[-PROBE_ROWS // 2 :]
+        xp = namespace(first, self.index)
+        farthest = xp.argsort(take(on_host(reach), self.index))[-PROBE_ROWS // 2 :]
         spread = np.linspace(0, self.size - 1, PROBE_ROWS - len(farthest)).astype(int)
         probe = take(self.index, xp.concatenate([spread, farthest]))
         rows = to_buffer(self.rows, probe, origin, widest_float(), PROBE_ROWS)

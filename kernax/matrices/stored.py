@@ -10,7 +10,7 @@ import numpy as np
 from kernax._arrays import Array, aligned_zeros, count_rows, take, tile_length
 from kernax._compile import compiled
 from kernax.kernels import Kernel
-from kernax.matrices.matrix import KernelMatrix, Selection
+from kernax.matrices.matrix import KernelMatrix, Selection, split
 
 
 class Lookup(Kernel):
@@ -30,7 +30,7 @@ class StoredMatrix(KernelMatrix):
     is_stored: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, table: np.ndarray, size: int, entry_error: float) -> "StoredMatrix":
+    def of(cls, table: Array, size: int, entry_error: float) -> "StoredMatrix":
         positions = jax.device_put(np.arange(len(table), dtype=np.int32))
         kernel = Lookup(jax.device_put(table))
         return cls(kernel, positions, positions, size, size, table.dtype, entry_error)
@@ -50,8 +50,10 @@ def stored_bytes(matrix: KernelMatrix) -> int:
 
 def store(matrix: KernelMatrix, budget: int) -> KernelMatrix:
     """The symmetric `matrix` with each entry computed once and kept, if that fits in `budget` bytes."""
-    if matrix.is_stored or stored_bytes(matrix) > budget:
+    if matrix.is_stored or len(matrix.hardware.devices) > 1 or stored_bytes(matrix) > budget:
         return matrix
+    if matrix.hardware.is_gpu:
+        return StoredMatrix.of(_table_on_device(matrix), int(matrix.n_rows), matrix.entry_error)
     # NumPy's allocator asks for huge pages, so it fills a large table five times faster than XLA.
     table = aligned_zeros((count_rows(matrix.X),) * 2, matrix.dtype)
     size = int(matrix.n_rows)
@@ -60,6 +62,17 @@ def store(matrix: KernelMatrix, budget: int) -> KernelMatrix:
             values = np.asarray(tile)[: size - row, : size - column]
             table[row : row + values.shape[0], column : column + values.shape[1]] = values
     return StoredMatrix.of(table, size, matrix.entry_error)
+
+
+@compiled()
+def _table_on_device(matrix: KernelMatrix) -> Array:
+    rows = matrix.rows
+
+    def strip(tile: tuple[Array, Array]) -> Array:
+        return jnp.where(tile[1][:, None] & rows.mask, matrix.strip(tile[0]), 0)
+
+    tiles = split((rows.index, rows.mask), tile_length(len(rows.index), 2304))
+    return jax.lax.map(strip, tiles).reshape(len(rows.index), -1)
 
 
 def _lower_tiles(matrix: KernelMatrix, side: int) -> Iterator[tuple[int, int, tuple[Array, Array]]]:

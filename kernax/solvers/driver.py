@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from kernax._arrays import Array, widest_float
 from kernax._compile import compiled, is_traced
+from kernax._hardware import Hardware, using
 
 # Python gets control back this often, to show progress and to notice Ctrl-C.
 SECONDS_PER_CALL = 0.3
@@ -132,10 +133,10 @@ def in_parallel(jobs: Sequence[Callable[[], Any]], progress: Progress) -> list[A
     """Call each job in a thread of its own. If one fails or the user interrupts, the others stop too."""
     if len(jobs) == 1:
         return [jobs[0]()]
-    allows_float64 = widest_float() == np.float64
+    allows_float64, hardware = widest_float() == np.float64, Hardware.current()
 
     def call(job: Callable[[], Any]) -> Any:
-        with jax.enable_x64(allows_float64):  # threads do not inherit it
+        with jax.enable_x64(allows_float64), using(hardware):  # threads inherit neither
             return job()
 
     with ThreadPoolExecutor(len(jobs)) as pool:

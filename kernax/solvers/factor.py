@@ -8,6 +8,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from kernax._arrays import Array
+from kernax._hardware import Hardware
 
 TILE = 288
 
@@ -22,10 +23,10 @@ def inverse_cholesky(A: Array, size: Array | None = None) -> Array:
     """`small_inverse_cholesky` for a matrix of any size, whose rows past `size` are diagonal padding.
 
     Working in tiles skips the padding, puts the work on XLA's fast products, and keeps large
-    matrices from LAPACK, which has crashed on them.
+    matrices from LAPACK, which has crashed on them. A GPU has its own library for this.
     """
     length = len(A)
-    if length <= TILE:
+    if length <= TILE or Hardware.current().is_gpu:
         return small_inverse_cholesky(A)
     n_tiles = -(-length // TILE)
     side = -(-length // (16 * n_tiles)) * 16

@@ -7,6 +7,7 @@ With intercepts each column must add up to zero too. No move of two variables ke
 so that constraint is left to the method of multipliers, which adds a constant to K.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from kernax._pytree import PyTree
 from kernax.losses import MulticlassHinge
 from kernax.matrices.matrix import KernelMatrix, Selection
 from kernax.solvers.driver import Settings, Solution, Status, repeat, run
-from kernax.solvers.dual.smo import argmax, lane_argmax
+from kernax.solvers.dual.smo import STEPS_BETWEEN_CHECKS, argmax, lane_argmax
 
 SET_SIZE = 288
 
@@ -114,7 +115,9 @@ def _improve(block: Array, upper: Array, coef: Array, residual: Array, target: A
         return coef, residual, n_moves + 1, violation > target
 
     start = (coef, residual, jnp.int32(0), jnp.bool_(True))
-    coef, _, n_moves, _ = lax.while_loop(lambda carry: carry[3] & (carry[2] < 20 * len(block)), step, start)
+    # A loop of fixed length does not make a GPU wait for the host.
+    burst = functools.partial(lax.fori_loop, 0, STEPS_BETWEEN_CHECKS, lambda _, carry: step(carry))
+    coef, _, n_moves, _ = lax.while_loop(lambda carry: carry[3] & (carry[2] < 20 * len(block)), burst, start)
     return coef, n_moves
 
 

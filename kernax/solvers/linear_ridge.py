@@ -27,7 +27,7 @@ def solve_linear_ridge(
 
 @compiled("spectral")
 def _solve(system: RidgeSystem, y: Array, tol: Array, spectral: bool) -> tuple[Solution, Array]:
-    X, alpha = system.matrix.X.astype(y.dtype), system.alpha
+    X, alpha = system.matrix.fetch(system.matrix.rows.index).astype(y.dtype), system.alpha
     design, target = system.project(system.scale * X), system.project(system.scale * y)
     inverse, moments = shifted_inverse(design.T @ design, alpha, spectral), design.T @ target
     coef = inverse(moments)

@@ -1,5 +1,6 @@
 """Many problems on one kernel matrix, solved in one compiled program with one cache."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -85,6 +86,38 @@ class Batch(PyTree):
         current = state.current + done
         status = Status(gap, outcome.n_iter.sum(dtype=gap.dtype), current == self.n_problems)
         return BatchState(current, done, inner, cache, outcome, status)
+
+
+class LanesState(NamedTuple):
+    lanes: BatchState
+    status: Status
+
+
+class SideBySide(PyTree):
+    """Several batches in step with each other, which is how small problems fill a GPU."""
+
+    shared: Batch
+    own: Any
+    """The variables, sizes, tolerances and number of problems, with a leading axis over the lanes."""
+
+    @classmethod
+    def start(cls, batches: Sequence[Batch], states: Sequence[BatchState]) -> tuple["SideBySide", LanesState]:
+        owns = [(b.problems.variables, b.problems.size, b.problems.tol, b.n_problems) for b in batches]
+        own, lanes = (
+            jax.tree.map(lambda *parts: namespace(parts).stack(parts), *trees) for trees in (owns, states)
+        )
+        return cls(batches[0], own), LanesState(lanes, states[0].status)
+
+    def step(self, state: LanesState) -> LanesState:
+        def advance(own: Any, lane: BatchState) -> BatchState:
+            variables, size, tol, n_problems = own
+            batch = Batch(self.shared.problems.replace(variables=variables, size=size, tol=tol), n_problems)
+            return lax.cond(lane.status.done, lambda lane: lane, batch.step, lane)
+
+        lanes = jax.vmap(advance)(self.own, state.lanes)
+        return LanesState(
+            lanes, Status(lanes.status.gap.max(), lanes.status.n_iter.sum(), lanes.status.done.all())
+        )
 
 
 @jax.jit

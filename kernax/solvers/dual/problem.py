@@ -1,5 +1,6 @@
 """The dual problem and its optimality conditions."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -69,11 +70,7 @@ class Extremes(NamedTuple):
 
     @classmethod
     def of(cls, gains: Array, losses: Array, group: Array, n_groups: int) -> "Extremes":
-        members = [group == number for number in range(n_groups)] if n_groups > 1 else [True]
-        return cls(
-            jnp.stack([jnp.max(jnp.where(member, gains, -jnp.inf)) for member in members]),
-            jnp.stack([jnp.min(jnp.where(member, losses, jnp.inf)) for member in members]),
-        )
+        return cls(*map(jnp.stack, zip(*by_group(gains, losses, group, n_groups), strict=True)))
 
     @property
     def gap(self) -> Array:
@@ -86,6 +83,16 @@ class Extremes(NamedTuple):
         has_gain, has_loss = jnp.isfinite(self.gain), jnp.isfinite(self.loss)
         total = jnp.where(has_gain, self.gain, 0) + jnp.where(has_loss, self.loss, 0)
         return jnp.where(has_gain & has_loss, total / 2, total)
+
+
+def by_group(
+    gains: Array, losses: Array, group: Array, n_groups: int, largest: Callable[[Array], Array] = jnp.max
+) -> list[tuple[Array, Array]]:
+    """Each group's largest gain and least loss."""
+    members = [group == number for number in range(n_groups)] if n_groups > 1 else [True]
+    return [
+        (largest(jnp.where(m, gains, -jnp.inf)), -largest(jnp.where(m, -losses, -jnp.inf))) for m in members
+    ]
 
 
 def of_group(values: Array, group: Array) -> Array:

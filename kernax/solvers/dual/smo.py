@@ -5,7 +5,8 @@ A step is a few passes over a short vector, so its cost is all in how XLA compil
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,10 @@ from jax import lax
 
 from kernax._arrays import Array, at, put
 from kernax._compile import as_one_function
-from kernax.solvers.dual.problem import Extremes, Variables, of_group
+from kernax._hardware import Hardware
+from kernax.fused.launch import can_compile
+from kernax.fused.loop import as_one_kernel
+from kernax.solvers.dual.problem import Extremes, Variables, by_group, of_group
 
 STEPS_BETWEEN_CHECKS = 32
 
@@ -26,16 +30,24 @@ def lane_argmax(scores: Array, n_lanes: int) -> Array:
     ) * n_lanes + jnp.arange(n_lanes, dtype=jnp.int32)
 
 
-def argmax(scores: Array) -> Array:
+def argmax(scores: Array, largest: Callable[[Array], Array] | None = None) -> Array:
     """The position of the largest score, to about four digits, in a fifth of `jnp.argmax`'s time."""
-    return _unpack(_largest(_pack(scores, jnp.arange(len(scores)), len(scores))), len(scores))
+    packed = _pack(scores, jnp.arange(len(scores), dtype=jnp.int32), len(scores))
+    return _unpack((largest or InMemory.largest)(packed), len(scores))
 
 
-def _largest(values: Array) -> Array:
-    # XLA vectorises an elementwise maximum, but not a long reduction.
-    parts = jnp.split(values, len(values) // math.gcd(len(values), 32))
-    values = lax.optimization_barrier(functools.reduce(jnp.maximum, parts))
-    return values.max()
+class InMemory:
+    """How plain XLA reaches the entries of vectors. `InRegisters` is the same for a GPU kernel."""
+
+    at, put, whole = staticmethod(at), staticmethod(put), staticmethod(jnp.asarray)
+
+    @staticmethod
+    def largest(values: Array) -> Array:
+        if Hardware.current().is_gpu:
+            return values.max()
+        # On a CPU, XLA vectorises an elementwise maximum but not a long reduction.
+        parts = jnp.split(values, len(values) // math.gcd(len(values), 32))
+        return lax.optimization_barrier(functools.reduce(jnp.maximum, parts)).max()
 
 
 def _pack(scores: Array, positions: Array, count: int) -> Array:
@@ -88,45 +100,65 @@ def smo(
     start = _Iterate._make([coef, *((vector / unit).astype(dtype) for vector in vectors), jnp.int32(0)])
     curvature = (jnp.diag(block) + variables.ridge).astype(dtype)
     largest = jnp.maximum(jnp.abs(curvature).max(), jnp.finfo(dtype).tiny ** 0.5)
-    constants = _Constants(block, variables, curvature, largest, unit, target, max_steps.astype(jnp.int32))
-    end = as_one_function(functools.partial(_iterate, n_groups), constants, start, extremes.gap > target)
-    return end.coef, end.n_moves
+    n_steps = jnp.where(extremes.gap > target, max_steps, 0).astype(jnp.int32)
+    constants = _Constants(block, variables, curvature, largest, unit, target, n_steps)
+    hardware, fused = Hardware.current(), _FUSED[n_groups]
+    if hardware.is_fused and len(hardware.devices) == 1 and can_compile(fused, hardware, constants, start):
+        end = fused(hardware, constants, start)
+    else:
+        end = as_one_function(functools.partial(_iterate, n_groups, InMemory), constants, start)
+    return end.coef[: len(coef)], end.n_moves
 
 
-def _iterate(n_groups: int, constants: _Constants, start: _Iterate, is_needed: Array) -> _Iterate:
+def _iterate_fused(n_groups: int, hardware: Hardware, constants: _Constants, start: _Iterate) -> _Iterate:
+    """Padding brings the length to a power of two, and can neither rise nor fall."""
+    extra = (1 << (len(start.coef) - 1).bit_length()) - len(start.coef)
+    rise, fall = (
+        jnp.pad(vector, (0, extra), constant_values=sign * jnp.inf)
+        for vector, sign in [(start.rise, -1), (start.fall, 1)]
+    )
+    constants, start = jax.tree.map(
+        lambda leaf: jnp.pad(leaf, (0, extra)) if leaf.ndim else leaf, (constants, start)
+    )
+    return as_one_kernel(
+        functools.partial(_iterate, n_groups), hardware, constants, start._replace(rise=rise, fall=fall)
+    )
+
+
+_FUSED = {n_groups: functools.partial(_iterate_fused, n_groups) for n_groups in (1, 2)}
+
+
+def _iterate(n_groups: int, vectors: Any, constants: _Constants, start: _Iterate) -> _Iterate:
     def burst(carry: tuple[Array, _Iterate, Array]) -> tuple[Array, _Iterate, Array]:
         turn, before, _ = carry
-        end = jnp.minimum(turn + STEPS_BETWEEN_CHECKS, constants.max_steps)
-        state = lax.fori_loop(turn, end, functools.partial(_step, n_groups, constants), before)
+
+        # A loop of fixed length does not make a GPU wait for the host.
+        def step(carry: tuple[Array, _Iterate], _: None) -> tuple[tuple[Array, _Iterate], None]:
+            return (carry[0] + 1, _step(n_groups, vectors, constants, *carry)), None
+
+        (turn, state), _ = lax.scan(step, (turn, before), length=STEPS_BETWEEN_CHECKS)
         gains, losses = state.residual + state.rise, state.residual + state.fall
-        members = [
-            constants.variables.group == number if n_groups > 1 else True for number in range(n_groups)
-        ]
-        gaps = [
-            _largest(jnp.where(m, gains, -jnp.inf)) + _largest(jnp.where(m, -losses, -jnp.inf))
-            for m in members
-        ]
-        gap = functools.reduce(jnp.maximum, gaps) * constants.unit
-        return (
-            end,
-            state,
-            (gap > constants.target) & (end < constants.max_steps) & (state.n_moves > before.n_moves),
-        )
+        pairs = by_group(gains, losses, vectors.whole(constants.variables.group), n_groups, vectors.largest)
+        gap = functools.reduce(jnp.maximum, [gain - loss for gain, loss in pairs])
+        is_short = gap * constants.unit > constants.target
+        return turn, state, is_short & (turn < constants.max_steps) & (state.n_moves > before.n_moves)
 
-    return lax.while_loop(lambda carry: carry[2], burst, (jnp.int32(0), start, is_needed))[1]
+    return lax.while_loop(lambda carry: carry[2], burst, (jnp.int32(0), start, constants.max_steps > 0))[1]
 
 
-def _step(n_groups: int, constants: _Constants, turn: Array, state: _Iterate) -> _Iterate:
+def _step(n_groups: int, vectors: Any, constants: _Constants, turn: Array, state: _Iterate) -> _Iterate:
     """Raise the variable i that gains most, and lower the j that makes the best partner for it."""
-    block, variables, curvature, largest, unit, *_ = constants
+    block, variables, curvature, largest, unit, _, max_steps = constants
     coef, residual, rise, fall, n_moves = state
+    at, put = vectors.at, vectors.put
     # Flat or concave directions are given this curvature, so that the step runs to a bound.
     least = 4 * jnp.finfo(block.dtype).eps * largest
-    in_turn = variables.group == turn % n_groups if n_groups > 1 else True
-    i = argmax(jnp.where(in_turn, residual + rise, -jnp.inf))
+    in_turn = vectors.whole(variables.group) == turn % n_groups if n_groups > 1 else True
+    i = argmax(jnp.where(in_turn, residual + rise, -jnp.inf), vectors.largest)
     row_i, gain = at(block, i), at(residual, i) + at(rise, i)
     violations = jnp.where(in_turn, jnp.maximum(gain - residual - fall, 0), 0)
-    j = argmax(violations**2 * largest / jnp.maximum(at(curvature, i) + curvature - 2 * row_i, least))
+    bends = jnp.maximum(at(curvature, i) + vectors.whole(curvature) - 2 * row_i, least)
+    j = argmax(violations**2 * largest / bends, vectors.largest)
 
     violation = gain - at(residual, j) - at(fall, j)
     bend = jnp.maximum(at(curvature, i) + at(curvature, j) - 2 * at(row_i, j), least)
@@ -137,7 +169,7 @@ def _step(n_groups: int, constants: _Constants, turn: Array, state: _Iterate) ->
     floor = jnp.where((old_j > 0) & (second.epsilon > 0), jnp.maximum(second.lower, 0), second.lower)
     amount = jnp.minimum(unit * violation / bend, jnp.minimum(ceiling - old_i, old_j - floor))
     is_pair = (first.group == turn % n_groups) & (second.group == first.group) if n_groups > 1 else True
-    amount = jnp.where((violation > 0) & is_pair, amount, 0)
+    amount = jnp.where((violation > 0) & is_pair & (turn < max_steps), amount, 0)
     new_i = jnp.where(amount >= ceiling - old_i, ceiling, old_i + amount)
     new_j = jnp.where(amount >= old_j - floor, floor, old_j - amount)
 

@@ -14,7 +14,7 @@ from kernax.matrices.cache import prepare_for_reuse
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.source import Source
 from kernax.solvers.driver import Progress, in_parallel, run
-from kernax.solvers.dual.batch import Batch, Outcome
+from kernax.solvers.dual.batch import Batch, Outcome, SideBySide
 from kernax.solvers.dual.decomposition import SHRINK_MARGIN, Decomposition
 from kernax.solvers.dual.problem import Problem, Variables
 
@@ -22,6 +22,10 @@ from kernax.solvers.dual.problem import Problem, Variables
 WHOLE = 1728
 # Half this needs more passes over the rows, and twice this has a block too big for the cache.
 SET_SIZE = 1152
+# The fused loop pads its vectors to a power of two.
+GPU_SET_SIZE = 1024
+# Twice the multiprocessors of an H100.
+GPU_LANES = 264
 
 
 class Options(NamedTuple):
@@ -87,31 +91,57 @@ class DualSolver:
             # Polishing a few tiny problems is free, and makes them independent of the order of their rows.
             aim=1e-6 if length <= 144 and count <= 10 else 0.9,
             n_groups=problems[0].n_groups,
-            set_size=length if length <= WHOLE else SET_SIZE,
+            set_size=length
+            if length <= WHOLE
+            else GPU_SET_SIZE
+            if self._matrix.hardware.is_gpu
+            else SET_SIZE,
             hard_margin=options.hard_margin,
             has_slack=problems[0].has_slack,
         )
-        # Problems of one working set spend most of their time in SMO, which uses a single core.
-        is_serial = length > WHOLE or self.source.is_traced or jax.default_backend() != "cpu"
-        n_lanes = 1 if is_serial else max(min(os.cpu_count() or 1, count // 16), 1)
-        jobs = [functools.partial(self._solve_lane, stack, start, lane, n_lanes) for lane in range(n_lanes)]
-        lanes = in_parallel(jobs, options.progress)
+        n_lanes = self._count_lanes(count, length)
+        lanes = self._run([_lane(stack, start, lane, n_lanes) for lane in range(n_lanes)])
         outcomes = []
         for number, size in enumerate(sizes):
             row = Outcome._make(field[number // n_lanes] for field in lanes[number % n_lanes])
             outcomes.append(row._replace(coef=row.coef[:size], residual=row.residual[:size]))
         return outcomes
 
-    def _solve_lane(self, stack: Decomposition, start: Array, lane: int, n_lanes: int) -> Outcome:
-        """Every `n_lanes`-th problem. Lanes are padded to one length, so that they share a program."""
-        members = np.arange(lane, len(start), n_lanes)
-        padded = np.resize(members, -(-len(start) // n_lanes))
-        variables, size, tol, start = take((stack.variables, stack.size, stack.tol, start), padded)
-        batch = Batch(stack.replace(variables=variables, size=size, tol=tol), len(members))
-        first, lean = batch.start(start, self._cache), self._matrix.dtype == np.float32
-        state = run(batch, first, self.options.progress, first_steps=4, lean=lean)
-        self._cache = state.cache
-        return on_host(state.outcome)
+    def _count_lanes(self, count: int, length: int) -> int:
+        """How many problems to work on at once."""
+        hardware = self._matrix.hardware
+        if self.source.is_traced or len(hardware.devices) > 1:
+            return 1
+        if hardware.is_gpu:  # a lane holds a strip of the matrix, and the rows that make it
+            lane_bytes = length * (8 * WHOLE + 16 * self._matrix.row_length)
+            return max(min(count, GPU_LANES, self.source.budget // 4 // lane_bytes), 1)
+        # Problems of one working set spend most of their time in SMO, which uses a single core.
+        return 1 if length > WHOLE else max(min(os.cpu_count() or 1, count // 16), 1)
+
+    def _run(self, lanes: list[tuple[Batch, Array]]) -> list[Outcome]:
+        progress, is_gpu = self.options.progress, self._matrix.hardware.is_gpu
+        if is_gpu and len(lanes) > 1:
+            firsts = [batch.start(start, self._cache) for batch, start in lanes]
+            together = on_host(
+                run(*SideBySide.start([batch for batch, _ in lanes], firsts), progress).lanes.outcome
+            )
+            return [Outcome._make(fields) for fields in zip(*together, strict=True)]
+
+        def run_lane(batch: Batch, start: Array) -> Outcome:
+            lean = self._matrix.dtype == np.float32 and not is_gpu
+            state = run(batch, batch.start(start, self._cache), progress, first_steps=4, lean=lean)
+            self._cache = state.cache
+            return on_host(state.outcome)
+
+        return in_parallel([functools.partial(run_lane, *lane) for lane in lanes], progress)
+
+
+def _lane(stack: Decomposition, start: Array, lane: int, n_lanes: int) -> tuple[Batch, Array]:
+    """Every `n_lanes`-th problem. Lanes are padded to one length, so that they share a program."""
+    members = np.arange(lane, len(start), n_lanes)
+    padded = np.resize(members, -(-len(start) // n_lanes))
+    variables, size, tol, start = take((stack.variables, stack.size, stack.tol, start), padded)
+    return Batch(stack.replace(variables=variables, size=size, tol=tol), len(members)), start
 
 
 def _is_coarse(problem: Problem, outcome: Outcome) -> bool:

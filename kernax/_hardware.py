@@ -1,0 +1,110 @@
+"""Where the work runs: the choice of devices, and what that choice means for the programs."""
+
+import contextlib
+import contextvars
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from kernax._arrays import is_resident
+
+DeviceChoice: TypeAlias = Any
+"""None, a name such as "gpu", "gpu:1" or "gpu:0,1", a `jax.Device`, or a `jax.sharding.Mesh`."""
+
+ROWS = "rows"
+
+
+class Hardware(NamedTuple):
+    """The devices in use. It is part of every compiled program's key."""
+
+    devices: tuple[Any, ...]
+    is_gpu: bool
+    """Whether to favour few, large operations, and to keep loops from waiting for the host."""
+    is_fused: bool
+    """Whether to use the Pallas kernels. Off a GPU they are interpreted, which is of use only to tests."""
+
+    @classmethod
+    def of(cls, choice: DeviceChoice) -> "Hardware":
+        devices = _find(choice)
+        if 9 * 2**20 % len(devices):
+            raise ValueError(
+                f"Rows cannot be shared evenly among {len(devices)} devices. "
+                "Use a number that is 1, 3 or 9 times a power of two."
+            )
+        is_gpu = devices[0].platform != "cpu"
+        return cls(devices, is_gpu, devices[0].platform == "gpu" and os.environ.get("KERNAX_FUSED") == "1")
+
+    @classmethod
+    def current(cls) -> "Hardware":
+        return _in_use.get() or cls.of(None)
+
+    @property
+    def name(self) -> str:
+        return f"{self.devices[0].platform}:{','.join(str(device.id) for device in self.devices)}"
+
+    @property
+    def local(self) -> "Hardware":
+        """Only the first of the devices that belong to this process."""
+        own = [device for device in self.devices if device.process_index == jax.process_index()]
+        return self._replace(devices=(own[0],))
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices), (ROWS,))
+
+    def sharding(self, by_rows: bool) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec(ROWS) if by_rows else PartitionSpec())
+
+
+_in_use: contextvars.ContextVar[Hardware | None] = contextvars.ContextVar("hardware", default=None)
+
+
+def choose_hardware(choice: DeviceChoice, data: Any = None) -> Hardware:
+    """The hardware asked for, or else where `data` already is, or else the one in use."""
+    if choice is not None:
+        return Hardware.of(choice)
+    for leaf in jax.tree.leaves(data):
+        if is_resident(leaf):
+            is_named = isinstance(leaf.sharding, NamedSharding)
+            return Hardware.of(leaf.sharding.mesh if is_named else next(iter(leaf.devices())))
+    return Hardware.current()
+
+
+@contextlib.contextmanager
+def using(hardware: Hardware) -> Iterator[None]:
+    token = _in_use.set(hardware)
+    try:
+        with jax.default_device(hardware.local.devices[0]):
+            yield
+    finally:
+        _in_use.reset(token)
+
+
+def _find(choice: DeviceChoice) -> tuple[Any, ...]:
+    choice = jax.default_device.value if choice is None else choice
+    if choice is None:
+        return (jax.local_devices()[0],)
+    if isinstance(choice, jax.Device):
+        return (choice,)
+    if isinstance(choice, Mesh):
+        return tuple(choice.devices.flat)
+    if not (isinstance(choice, str) and (parts := re.fullmatch(r"([a-z]+)(?::(\d+(?:,\d+)*))?", choice))):
+        raise ValueError(
+            f"device must be a name such as 'cpu' or 'gpu:1', a jax.Device or a Mesh, but is {choice!r}."
+        )
+    try:
+        if not parts[2]:
+            return (jax.local_devices(backend=parts[1])[0],)
+        by_number = {device.id: device for device in jax.devices(parts[1])}
+        return tuple(by_number[int(number)] for number in parts[2].split(","))
+    except (RuntimeError, KeyError):
+        found = ", ".join(f"{device.platform}:{device.id}" for device in jax.devices())
+        raise ValueError(
+            f"There is no device {choice!r} here: JAX found {found}. "
+            "Leave device unset or, for a GPU, install JAX with CUDA support."
+        ) from None

@@ -1,0 +1,87 @@
+"""A kernel matrix whose rows are dealt out to several devices. Everything else is the same on each."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from kernax._arrays import Array, Rows, count_rows, take
+from kernax._hardware import ROWS
+from kernax.matrices.matrix import KernelMatrix, Selection
+
+
+def dealing_order(length: int, n_devices: int) -> np.ndarray:
+    """The row at each place of a buffer. Rows go round like cards, so that padding is shared evenly."""
+    return np.arange(length).reshape(-1, n_devices).T.ravel()
+
+
+class ShardedMatrix(KernelMatrix):
+    """X is in `dealing_order`, and each device holds one run of it. Results are whole on every device."""
+
+    @property
+    def _n_devices(self) -> int:
+        return len(self.hardware.devices)
+
+    def _on_one_device(self, **changes: Any) -> KernelMatrix:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return KernelMatrix(**fields | {"hardware": self.hardware.local} | changes)
+
+    def _on_each(self, function: Callable[..., Any], dealt: Any, *shared: Any) -> Any:
+        """`function(this matrix without X, own part of dealt, *shared)`, which must agree across devices."""
+        whole, parts = PartitionSpec(), PartitionSpec(ROWS)
+        specs = (whole, parts, *[whole] * len(shared))
+        mapped = jax.shard_map(
+            function, mesh=self.hardware.mesh, in_specs=specs, out_specs=whole, check_vma=False
+        )
+        return mapped(self._on_one_device(X=None), dealt, *shared)
+
+    def between_columns(self) -> KernelMatrix:
+        return self._on_one_device().between_columns()
+
+    def fetch(self, rows: Array) -> Rows:
+        def collect(_: KernelMatrix, X: Rows, rows: Array) -> Rows:
+            is_own = rows % self._n_devices == lax.axis_index(ROWS)
+            return jax.tree.map(
+                lambda leaf: lax.psum(jnp.where(is_own, leaf.T, 0).T, ROWS).astype(leaf.dtype),
+                take(X, rows // self._n_devices),
+            )
+
+        return self._on_each(collect, self.X, rows)
+
+    def product(self, V: Array, rows: Selection | None = None, columns: Selection | None = None) -> Array:
+        rows, length = rows or self.rows, count_rows(self.X)
+        is_wanted = jnp.zeros(length, bool).at[jnp.where(rows.mask, rows.index, length)].set(True)
+
+        def own_rows(matrix: KernelMatrix, X: Rows, V: Array, is_wanted: Array, columns: Selection) -> Array:
+            own = Selection.where(
+                is_wanted.reshape(-1, self._n_devices)[:, lax.axis_index(ROWS)], count_rows(X)
+            )
+            values = own.scatter(matrix.replace(X=X).product(V, own, columns))
+            return lax.all_gather(values, ROWS, axis=1).reshape(length, -1)
+
+        return take(self._on_each(own_rows, self.X, V, is_wanted, columns or self.columns), rows.index)
+
+    def round_trip(
+        self, rows: Array, V: Array, respond: Callable[[Array, Any], tuple[Array, Any]], per_row: Any
+    ) -> tuple[Array, Any]:
+        share = -(-len(rows) // self._n_devices)
+
+        def own_rows(
+            matrix: KernelMatrix, places: Array, X: Rows, V: Array, per_row: Any
+        ) -> tuple[Array, Any]:
+            def respond_unless_padding(values: Array, tile: tuple[Array, Any]) -> tuple[Array, Any]:
+                amounts, notes = respond(values, tile[1])
+                return amounts * (tile[0] < len(rows))[:, None], notes
+
+            sums, notes = matrix.replace(X=X).round_trip(
+                places, V, respond_unless_padding, (places, take(per_row, places))
+            )
+            gathered = jax.tree.map(lambda leaf: lax.all_gather(leaf, ROWS, tiled=True)[: len(rows)], notes)
+            return lax.psum(sums, ROWS), gathered
+
+        return self._on_each(own_rows, jnp.arange(share * self._n_devices), self.fetch(rows), V, per_row)
