@@ -54,7 +54,7 @@ def widest_float() -> np.dtype:
 
 
 def is_float(array: Array) -> bool:
-    return jnp.issubdtype(getattr(array, "dtype", type(array)), jnp.floating)
+    return isinstance(array, float) or jnp.issubdtype(getattr(array, "dtype", int), jnp.floating)
 
 
 def cast(tree: Any, dtype: np.dtype) -> Any:
@@ -111,6 +111,17 @@ def tile_length(length: int, at_most: int) -> int:
 def fixed_noise(*shape: int) -> np.ndarray:
     """Standard normal constants. Rows are shuffled before a solver sees them, so it needs no key."""
     return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def shuffle_runs(n_rows: int, seed: int) -> np.ndarray:
+    """An order that mixes the rows well enough for a batch, yet reads a file in runs."""
+    random, length = np.random.default_rng(seed), 16
+    starts = length * random.permutation(-(-n_rows // length))
+    order = (starts[:, None] + np.arange(length)).ravel()
+    order = order[order < n_rows]
+    for window in chunks(n_rows, 1, 2**16):
+        random.shuffle(order[window])
+    return order
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from kernax._arrays import Array, Rows, home, is_resident, on_host
+from kernax._arrays import Array, Rows, chunks, home, is_resident, on_host
 
 
 def require(name: str, value: Array, holds: Callable[[np.ndarray], Array], requirement: str) -> None:
@@ -43,4 +43,7 @@ def require_rows(name: str, rows: Rows) -> None:
     if not len(leaves[0]):
         raise ValueError(f"{name} has no rows.")
     for leaf in leaves:
-        require(name, leaf, lambda v: home(v).isfinite(v), "finite numbers (drop or impute missing values)")
+        is_whole = home(leaf) is not np
+        for run in [slice(None)] if is_whole else chunks(len(leaf), leaf[0].size, 2**22):
+            part = leaf if is_whole else leaf[run]
+            require(name, part, home(part).isfinite, "finite numbers (drop or impute missing values)")

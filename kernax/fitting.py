@@ -1,24 +1,31 @@
 """The functional entry point."""
 
 import contextlib
-from typing import Literal
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
-from kernax._arrays import Array, Rows, bucket, cast, count_rows, home, namespace, on_host, take
-from kernax._checks import require, require_non_negative, require_positive
+from kernax._arrays import Array, Rows, cast, count_rows, home, is_float, namespace, on_host, take
+from kernax._checks import require_positive
 from kernax._compile import is_traced
-from kernax._hardware import DeviceChoice, choose_hardware, using
+from kernax._hardware import DeviceChoice, Hardware, choose_hardware, using
+from kernax.arguments import Arguments, warm_start
+from kernax.growth import check_n_centers, train
+from kernax.implicit import Cotangent, pull_back
 from kernax.kernels import Kernel, Linear
 from kernax.losses import JointLoss, Loss
 from kernax.matrices.memory import budget_in_bytes
-from kernax.matrices.products import check_pair, check_rows
-from kernax.matrices.source import FLOAT64, Source, float_dtype
+from kernax.matrices.products import as_rows
+from kernax.matrices.source import float_dtype
 from kernax.model import Model
-from kernax.solve import Task, count_centers, solve
+from kernax.solvers.checkpoint import Checkpoint, fingerprint
 from kernax.solvers.driver import Progress, Settings, Solution
+from kernax.task import Task
 
 
 def fit(
@@ -35,17 +42,21 @@ def fit(
     sample_weight: Array | None = None,
     fit_intercept: bool = True,
     n_centers: int | Literal["auto", "all"] = "auto",
+    max_centers: int | None = None,
     centers: Rows | None = None,
     init: Model | None = None,
     optimizer: optax.GradientTransformation | None = None,
+    max_time: float | None = None,
+    checkpoint: str | os.PathLike | None = None,
     memory_budget: float | str | None = None,
     verbose: bool | None = None,
     device: DeviceChoice = None,
 ) -> Model:
     """Minimise ½‖f‖² + C Σ_i w_i·loss(y_i, f(x_i)) over f(x) = Σ_j a_j·k(z_j, x) + b.
 
-    It works under `jit` and `vmap`, where it computes in the dtype of its input. Called directly,
-    it goes to float64 where it needs to. Nothing warns here, so look at `model.converged`.
+    `jax.grad` reaches the kernel, the loss, X, y, C, the weights and the centres. Under `jit` and `vmap`
+    it computes in the dtype of its input; otherwise it goes to float64 where it needs to. Nothing warns
+    here, so look at `model.converged`.
 
     Args:
         kernel: A `kernax.kernels.Kernel`.
@@ -60,10 +71,14 @@ def fit(
         key: Shuffles the rows, and so chooses the centres. The default is a fixed key.
         sample_weight: The weights w.
         fit_intercept: Whether to fit b, which is not penalised.
-        n_centers: How many rows serve as the centres z. "auto" is up to 4,096 for "sgd".
+        n_centers: How many rows serve as the centres z. For "sgd", "auto" adds centres until they stop
+            helping on held-out rows or, under `jit`, takes up to 4,096.
+        max_centers: The most that "auto" may choose.
         centers: Rows to use as the centres instead.
         init: A model on the same centres to start from.
         optimizer: Replaces `optax.sgd(1.0)`. It sees gradients already scaled to a safe step.
+        max_time: Seconds after which to return the best model so far.
+        checkpoint: A folder from which the same call can go on, if this one is killed.
         memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
         verbose: Whether to show progress. By default, long fits do in a terminal or notebook.
         device: "cpu", "gpu", "gpu:1", a `jax.Device`, or a `Mesh` to share the rows among several.
@@ -75,117 +90,179 @@ def fit(
     >>> bool(model.converged), np.sign(model(np.array([[0.5], [3.5]]))).tolist()
     (True, [-1.0, 1.0])
     """
-    with using(choose_hardware(device, X)):
-        X = check_rows(kernel, "X", X)
-        n_rows = count_rows(X)
-        targets = _check_targets(loss, y, n_rows)
-        weights = _check_weights(sample_weight, n_rows)
-        _check_settings(C, solver, tol, max_iter)
-        dtype = float_dtype(kernel, X)
-        order = _shuffle(key, n_rows)
-        if centers is None:
-            count = count_centers(n_centers, n_rows, solver, type(kernel) is Linear)
-            rows, chosen = X, None if count is None else _draw_centers(order, weights, count)
-        else:
-            X, centers = check_pair(kernel, X, centers)
-            rows = jax.tree.map(lambda *parts: home(parts).concatenate(parts), X, centers)
-            chosen = np.arange(n_rows, count_rows(rows))
-
-        traced = is_traced(kernel, loss, rows, targets, weights, C, order, init, tol)
-        with contextlib.nullcontext() if traced else jax.enable_x64(True), Progress(verbose) as progress:
-            kernel_on_host, loss, C, init = on_host((kernel, loss, C, init))
-            data = (loss, take(targets.reshape(n_rows, -1) * 1.0, order), take(weights, order), C * 1.0)
-            source = Source(kernel_on_host, rows, order, budget_in_bytes(memory_budget), is_traced=traced)
-            task = Task(source, *cast(data, dtype if traced else FLOAT64))._replace(centers=chosen)
-            start = None if init is None else _warm_start(task, init)
-            solution = solve(task, solver, Settings(fit_intercept, tol, max_iter, progress), optimizer, start)
-        return _to_model(task, solution, X, targets.shape[1:], dtype).replace(kernel=kernel)
-
-
-def _check_targets(loss: Loss, y: Array, n_rows: int) -> Array:
-    if not isinstance(loss, Loss):
-        raise TypeError(f"loss must be a kernax.losses.Loss, such as Hinge(), but is {loss!r}.")
-    loss.validate()
-    y = on_host(home(y).asarray(y))
-    if y.ndim not in (1, 2) or len(y) != n_rows:
-        raise ValueError(f"y has shape {y.shape}, but needs one entry or row for each of X's {n_rows} rows.")
-    require("y", y, np.isfinite, "finite numbers")
-    if loss.needs_signs:
-        require(f"With {type(loss).__name__}, y", y, lambda y: np.abs(y) == 1, "-1 or +1 (try 2 * y - 1)")
-    if not isinstance(loss, JointLoss):
-        return y
-    if y.ndim == 2:
-        require("Each row's sum of one-hot y", y.sum(1), lambda total: np.isclose(total, 1), "1")
-        return y
-    if namespace(y) is not np:
-        raise ValueError("A traced y does not tell the number of classes. Pass jax.nn.one_hot(y, n_classes).")
-    require("y", y, lambda y: (y >= 0) & (y % 1 == 0), "class numbers from 0")
-    return y[:, None] == np.arange(y.max() + 1)
-
-
-def _check_weights(sample_weight: Array | None, n_rows: int) -> Array:
-    weights = (
-        np.ones(n_rows) if sample_weight is None else on_host(home(sample_weight).asarray(sample_weight))
-    )
-    if weights.shape != (n_rows,):
-        raise ValueError(f"sample_weight has shape {weights.shape}, but X has {n_rows} rows.")
-    require_non_negative("sample_weight", weights)
-    require_positive("The sum of sample_weight", weights.sum())
-    return weights * 1.0
-
-
-def _check_settings(C: Array, solver: str, tol: float | None, max_iter: int | None) -> None:
     if solver not in ("sgd", "exact"):
         raise ValueError(f"solver must be 'sgd' or 'exact', but is {solver!r}.")
-    if np.ndim(C):
-        raise ValueError(f"C must be one number, but has shape {np.shape(C)}. To try several, use jax.vmap.")
-    for name, value in (("C", C), ("tol", tol), ("max_iter", max_iter)):
+    for name, value in ("tol", tol), ("max_iter", max_iter), ("max_time", max_time):
         if value is not None:
             require_positive(name, value)
-
-
-def _shuffle(key: Array | None, n_rows: int) -> Array:
-    if key is None:
-        return np.random.default_rng(0).permutation(n_rows)
-    bits = on_host(jax.random.bits(key, (bucket(n_rows),), np.uint32))[:n_rows]
-    return namespace(bits).argsort(bits, stable=True)
-
-
-def _draw_centers(order: Array, weights: Array, count: int) -> Array:
-    """The first shuffled rows, passing over those of weight zero."""
-    xp = namespace(order, weights)
-    return take(order, xp.argsort(take(weights, order) == 0, stable=True)[:count])
-
-
-def _warm_start(task: Task, init: Model) -> Solution:
-    coef = init.coef.reshape(len(init.coef), -1)
-    n_centers = task.source.size if task.centers is None else len(task.centers)
-    if coef.shape[1] != task.y.shape[1] or not (task.is_linear or len(coef) == n_centers):
-        raise ValueError(
-            f"init has {len(coef)} centres and {coef.shape[1]} target(s), "
-            f"but this fit has {n_centers} and {task.y.shape[1]}."
+    check_n_centers(n_centers, max_centers)
+    hardware = choose_hardware(device, X)
+    with using(hardware):
+        X, centers, budget = (
+            as_rows(X),
+            None if centers is None else as_rows(centers),
+            budget_in_bytes(memory_budget),
         )
-    if task.is_linear:
-        coef = init.centers.T @ coef
-    elif task.centers is None:
-        coef = take(coef, task.source.index)
-    coef, intercept = cast((coef, init.intercept.reshape(-1)), task.y.dtype)
-    return Solution.guess(coef, intercept, coef if task.centers is None and not task.is_linear else None)
+    if init is not None and centers is None and n_centers == "auto" and type(kernel) is not Linear:
+        n_centers, centers = "all", None if len(init.coef) == count_rows(X) else init.centers
+    y, sample_weight = (None if part is None else home(part).asarray(part) for part in (y, sample_weight))
+    arguments = Arguments(kernel, loss, X, centers, y, sample_weight, C, key, init, tol)
+    options = _Options(solver, fit_intercept, n_centers, max_centers, max_iter, optimizer)
+    found = _Fit(options, hardware, budget, verbose, max_time, checkpoint)(arguments)
 
-
-def _to_model(
-    task: Task, solution: Solution, X: Rows, target_shape: tuple[int, ...], dtype: np.dtype
-) -> Model:
-    coef, order = solution.coef, task.source.index
-    if task.is_linear:
+    target_shape = found.coef.shape[1:] if y.ndim == 2 or isinstance(loss, JointLoss) else ()
+    coef, centers = found.coef, X if centers is None else centers
+    if found.centers is not None:
+        centers = take(centers, found.centers)
+    elif found.weight_vectors is not None:
         # Each weight vector serves as a centre, so the model's formula holds as it stands.
-        centers, coef = coef.T, np.eye(coef.shape[1])
-    elif task.centers is None:
-        centers, coef = X, take(coef, namespace(order).argsort(order))
-    else:
-        centers = take(task.source.rows, task.centers)
-    coef, intercept = coef.reshape(len(coef), *target_shape), solution.intercept.reshape(target_shape)
-    numbers = cast(
-        (coef, intercept, solution.objective, solution.converged, solution.gap, solution.n_iter), dtype
-    )
-    return Model(task.source.kernel, centers, *jax.device_put(numbers))
+        centers = found.weight_vectors
+    coef, intercept = coef.reshape(len(coef), *target_shape), found.intercept.reshape(target_shape)
+    with using(hardware.local):
+        numbers = jax.device_put((coef, intercept, found.objective, found.converged, found.gap, found.n_iter))
+    return Model(kernel, centers, *numbers)
+
+
+class _Options(NamedTuple):
+    solver: str
+    fit_intercept: bool
+    n_centers: int | str
+    max_centers: int | None
+    max_iter: int | None
+    optimizer: optax.GradientTransformation | None
+
+
+class _Found(NamedTuple):
+    coef: Array
+    """In the order of the caller's rows or of `centers`, or the identity if there are weight vectors."""
+    weight_vectors: Array | None
+    centers: Array | None
+    intercept: Array
+    objective: Array
+    converged: Array
+    gap: Array
+    n_iter: Array
+
+
+class _Fit(NamedTuple):
+    """Everything about a fit that is never traced."""
+
+    options: _Options
+    hardware: Hardware
+    budget: int
+    verbose: bool | None
+    max_time: float | None
+    checkpoint: str | os.PathLike | None
+
+    def __call__(self, arguments: Arguments) -> _Found:
+        """Under `grad` alone the solvers get concrete values, and run just as they do when called directly."""
+        leaves, structure = jax.tree.flatten(arguments)
+        # Only what is traced passes through JAX, which would round the rest to float32.
+        traced = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+        if not traced:
+            return self.solve(arguments)[0]
+        wants_rows = namespace(arguments.X, arguments.centers) is not np
+
+        def whole(values: dict[int, Array]) -> Arguments:
+            return structure.unflatten([values.get(place, leaf) for place, leaf in enumerate(leaves)])
+
+        def forward(values: dict[int, Array]) -> tuple[_Found, Any]:
+            found, dual = self.solve(whole(values))
+            return found, (values, found, dual)
+
+        def backward(kept: Any, cotangent: _Found) -> tuple[dict[int, Array]]:
+            values, found, dual = kept
+            gradients = structure.flatten_up_to(
+                self.derive(whole(values), found, dual, cotangent, wants_rows)
+            )
+            return (
+                {
+                    place: namespace(gradients[place]).asarray(gradients[place], jax.typeof(value).dtype)
+                    if is_float(value)
+                    else None
+                    for place, value in values.items()
+                },
+            )
+
+        differentiable = jax.custom_vjp(lambda values: forward(values)[0])
+        differentiable.defvjp(forward, backward)
+        return differentiable(traced)
+
+    @contextlib.contextmanager
+    def _task(self, arguments: Arguments, hardware: Hardware, *other_values: Any) -> Iterator[Task]:
+        traced = is_traced(arguments, other_values)
+        with contextlib.nullcontext() if traced else jax.enable_x64(True), using(hardware):
+            yield arguments.to_task(self.budget, self.options.solver == "sgd", traced)
+
+    def solve(self, arguments: Arguments) -> tuple[_Found, Array]:
+        solver, fit_intercept, n_centers, max_centers, max_iter, optimizer = self.options
+        if (self.max_time or self.checkpoint) and is_traced(arguments):
+            raise ValueError("max_time and checkpoint need Python, so they cannot be used under jit or vmap.")
+        checkpoint = (
+            Checkpoint(self.checkpoint, fingerprint(arguments, self.options)) if self.checkpoint else None
+        )
+        dtype = float_dtype(arguments.kernel, arguments.X)
+        with (
+            Progress(self.verbose, self.max_time, checkpoint) as progress,
+            self._task(arguments, self.hardware) as task,
+        ):
+            settings, start = (
+                Settings(fit_intercept, arguments.tol, max_iter, progress),
+                functools.partial(warm_start, arguments.init),
+            )
+            task, solution, _ = train(task, solver, settings, optimizer, n_centers, max_centers, start)
+        coef, weight_vectors = solution.coef, None
+        if task.is_linear:
+            coef, weight_vectors = np.eye(coef.shape[1]), coef.T
+        elif task.centers is None:
+            coef = _unshuffled(coef, task)
+        ending = (solution.intercept, solution.objective, solution.converged, solution.gap, solution.n_iter)
+        found = cast(
+            _Found(coef, weight_vectors, task.centers, *map(namespace(ending).asarray, ending)), dtype
+        )
+        return found, cast(solution.dual, dtype)
+
+    def derive(
+        self, arguments: Arguments, found: _Found, dual: Array, cotangent: _Found, wants_rows: bool
+    ) -> Arguments:
+        dtype, hardware = float_dtype(arguments.kernel, arguments.X), self.hardware.local
+        if len(self.hardware.devices) > 1:
+            arguments = on_host(arguments._replace(key=None))._replace(key=arguments.key)
+        with self._task(arguments, hardware, cotangent, found) as task:
+            task, is_exact = task._replace(centers=on_host(found.centers)), self.options.solver == "exact"
+
+            def for_task(numbers: _Found) -> Cotangent:
+                coef = on_host(numbers.weight_vectors.T if task.is_linear else numbers.coef)
+                coef = take(coef, task.source.index) if task.centers is None and not task.is_linear else coef
+                return cast(
+                    Cotangent(coef, *on_host((numbers.intercept, numbers.objective))), task.weights.dtype
+                )
+
+            solution = Solution.guess(*for_task(found)[:2], cast(on_host(dual), task.weights.dtype))
+            gradients = pull_back(
+                task, solution, for_task(cotangent), is_exact, self.options.fit_intercept, dtype, wants_rows
+            )
+            rows, y, weights = _unshuffled((gradients.rows, gradients.y, gradients.weights), task)
+            centers = gradients.centers
+            if wants_rows and arguments.centers is None and task.centers is not None:
+                rows = jax.tree.map(
+                    lambda whole, part: jax.numpy.asarray(whole).at[task.centers].add(part), rows, centers
+                )
+            rows = on_host(rows)
+        nothing = jax.tree.map(
+            lambda leaf: np.zeros(np.shape(leaf)), arguments._replace(X=None, centers=None)
+        )
+        has_weights, has_centers = arguments.sample_weight is not None, arguments.centers is not None
+        return nothing._replace(
+            kernel=gradients.kernel,
+            loss=gradients.loss,
+            X=rows if wants_rows else arguments.X,
+            centers=centers if wants_rows and has_centers else arguments.centers,
+            y=y.reshape(arguments.y.shape) if y.size == arguments.y.size else arguments.y,
+            sample_weight=weights if has_weights else None,
+            C=gradients.C,
+        )
+
+
+def _unshuffled(tree: Any, task: Task) -> Any:
+    return take(tree, namespace(task.source.index).argsort(task.source.index))

@@ -1,61 +1,58 @@
-"""From a training set to coefficients: the choice of solver, basis and precision."""
+"""From a task with its centres settled to coefficients: the choice of solver, basis and precision."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 import optax
 
-from kernax._arrays import Array, bucket, namespace, take
+from kernax._arrays import Array, bucket, namespace, on_host, take
+from kernax._hardware import Hardware
+from kernax.centers import block_length, order_in_blocks, preconditioner_bytes
 from kernax.kernels import Linear
-from kernax.losses import Logistic, Loss, MulticlassHinge, PiecewiseQuadratic, Softmax, Squared
-from kernax.matrices.buffers import typical_row
+from kernax.losses import Logistic, MulticlassHinge, PiecewiseQuadratic, Softmax, Squared
+from kernax.matrices.buffers import build_matrix, typical_row
 from kernax.matrices.matrix import KernelMatrix
-from kernax.matrices.memory import require_memory
-from kernax.matrices.source import Source, first_precise_enough
+from kernax.matrices.memory import is_large_file, require_memory
+from kernax.matrices.source import Source
 from kernax.matrices.stored import store
-from kernax.solvers import exact
+from kernax.solvers import exact, hessian
+from kernax.solvers.bases import AllRows, Basis, Centers, Features
 from kernax.solvers.driver import Settings, Solution
 from kernax.solvers.linear_ridge import solve_linear_ridge
 from kernax.solvers.nystrom import is_definite, nystrom_features
 from kernax.solvers.sgd import rounds
-from kernax.solvers.sgd.bases import AllRows, Basis, Centers, Features
+from kernax.solvers.sgd.stream import Chunk, Learner, solve_streamed
+from kernax.task import Task
 
 # Fits up to C = 100 have needed under half of this. One that is still going is handed to the exact solver.
 EPOCHS_BEFORE_FINISH = 256
-AUTO_CENTERS = 4096
-# The preconditioner of a linear model is a square matrix with this many rows at most.
-MAX_FEATURES = 4096
+# What the stochastic solver remembers about one column of one row, with its copies.
+BYTES_PER_TARGET = 240
+# Beyond this many targets, steps that remember nothing are also the quicker way.
+MOST_REMEMBERED = 2**23
+# A streamed chunk's rows and targets together have at most this many numbers.
+CHUNK_ENTRIES = 2**22
 
 
-class Task(NamedTuple):
-    """Minimise ½‖f‖² + C Σ_i weights_i·loss(y_i, f(x_i)) for each column of y."""
-
-    source: Source
-    loss: Loss
-    y: Array
-    weights: Array
-    C: Array
-    centers: Array | None = None
-    """Positions in `source.rows`. None stands for every row in use."""
-
-    @property
-    def is_linear(self) -> bool:
-        """Whether the solution has one coefficient for each feature, not for each centre."""
-        source = self.source
-        is_plain = type(source.kernel) is Linear and self.centers is None
-        return is_plain and source.rows.shape[1] <= min(source.size, MAX_FEATURES)
+def should_stream(X: object, n_rows: int, n_columns: int, budget: int) -> bool:
+    """Whether the stochastic solver should take the rows a chunk at a time."""
+    size, n_targets = getattr(X, "nbytes", 0), n_rows * n_columns
+    if n_rows <= 4608:
+        return False
+    is_wide = n_targets > MOST_REMEMBERED and not Hardware.current().is_gpu
+    return is_large_file(X) or is_wide or size + BYTES_PER_TARGET * n_targets > budget
 
 
-def count_centers(n_centers: int | str, n_rows: int, solver: str, is_linear_kernel: bool) -> int | None:
-    """The number of centres to draw from the rows, or None for all of them."""
-    if n_centers == "auto":
-        n_centers = "all" if solver == "exact" or is_linear_kernel else AUTO_CENTERS
-    if n_centers == "all":
-        return None
-    if isinstance(n_centers, bool) or not isinstance(n_centers, int | np.integer) or n_centers < 1:
-        raise ValueError(f"n_centers must be 'auto', 'all' or a whole number above 0, but is {n_centers!r}.")
-    return int(n_centers) if n_centers < n_rows else None
+def has_exact_finish(task: Task, settings: Settings) -> bool:
+    """Whether the exact solver may take over from stochastic steps."""
+    return (
+        not (task.source.is_traced or task.is_streamed)
+        and settings.max_iter is None
+        and isinstance(task.loss, PiecewiseQuadratic | MulticlassHinge | Logistic | Softmax)
+        and _feature_bytes(task) <= task.source.budget
+        and is_definite(task.source)
+    )
 
 
 def solve(
@@ -66,14 +63,20 @@ def solve(
     init: Solution | None = None,
 ) -> Solution:
     """The solution, with one row of coefficients for each centre or, if `task.is_linear`, each feature."""
-    if not task.is_linear:
+    task, origin = centred(task, settings.fit_intercept)
+    if origin is None:
         return _solve(task, solver, settings, optimizer, init)
-    # An intercept can absorb any shift, and centred features are far better conditioned.
-    origin = settings.fit_intercept * typical_row(task.source.rows)
-    task = task._replace(source=dataclasses.replace(task.source, shift=origin))
     init = init and init._replace(intercept=init.intercept + origin @ init.coef)
     solution = _solve(task, solver, settings, optimizer, init)
     return solution._replace(intercept=solution.intercept - origin @ solution.coef)
+
+
+def centred(task: Task, fit_intercept: bool) -> tuple[Task, Array | None]:
+    """A linear model's intercept can absorb any shift, and centred features are far better conditioned."""
+    if not task.is_linear:
+        return task, None
+    origin = fit_intercept * typical_row(task.source.rows)
+    return task._replace(source=dataclasses.replace(task.source, shift=origin)), origin
 
 
 def _solve(
@@ -83,35 +86,54 @@ def _solve(
     optimizer: optax.GradientTransformation | None,
     init: Solution | None,
 ) -> Solution:
-    source = task.source
+    if task.is_streamed:
+        return _stream(task, settings, optimizer, init)
+    task = task._replace(y=namespace(task.y).asarray(task.y))
     if solver == "exact" or (namespace(task.C) is np and np.isinf(task.C)):
         return _solve_exactly(task, settings, init)
-    definite = is_definite(source)
-    can_finish = (
-        definite
-        and not source.is_traced
-        and settings.max_iter is None
-        and isinstance(task.loss, PiecewiseQuadratic | MulticlassHinge | Logistic | Softmax)
-        and _feature_bytes(task) <= source.budget
-    )
+    can_finish = has_exact_finish(task, settings)
     # An epoch costs more with each column, and on all rows the exact solver soon catches up.
     epochs = EPOCHS_BEFORE_FINISH
     if task.centers is None and not task.is_linear:
         epochs = max(epochs // task.y.shape[1] ** 2, 16)
     stochastic = settings._replace(max_iter=epochs) if can_finish else settings
-    solution = _descend(task, definite, stochastic, optimizer, init)
-    if not can_finish or solution.converged or not np.isfinite(solution.objective):
+
+    def descend(basis: Basis, start: Solution | None) -> Solution:
+        return rounds.solve_sgd(basis, task.loss, task.y, task.C * task.weights, stochastic, optimizer, start)
+
+    solution = on_basis(task, settings.tol or rounds.DEFAULT_TOL, settings, descend, init)
+    if (
+        not can_finish
+        or solution.converged
+        or settings.progress.is_late
+        or not np.isfinite(solution.objective)
+    ):
         return solution
-    # The exact solvers measure their gaps differently, so they keep their own tolerance unless it is looser.
-    tol = settings.tol if settings.tol and settings.tol < exact.DEFAULT_TOL else None
-    finished = _solve_exactly(task, settings._replace(tol=tol), solution)
+    finished = finish_exactly(task, settings, solution)
     is_better = finished.converged or finished.objective < solution.objective
     return finished._replace(n_iter=solution.n_iter) if is_better else solution
 
 
+def finish_exactly(task: Task, settings: Settings, init: Solution | None) -> Solution:
+    """The exact solvers measure their gaps differently, so they keep their own tolerance unless it is looser."""
+    tol = settings.tol if settings.tol and settings.tol < exact.DEFAULT_TOL else None
+    return _solve_exactly(task._replace(y=np.asarray(task.y)), settings._replace(tol=tol), init)
+
+
 def _feature_bytes(task: Task) -> int:
     """The memory that the exact solver needs for Nyström's features and their copies."""
-    return 0 if task.centers is None else 32 * bucket(task.source.size) * len(task.centers)
+    if task.centers is None or type(task.loss) is Squared:
+        return 0
+    return 32 * bucket(task.source.size) * len(task.centers) + preconditioner_bytes(len(task.centers), None)
+
+
+def ridge_on_centers(task: Task, settings: Settings) -> Solution:
+    """`task.C` may have an entry for each target."""
+    # No penalty is a very small one, which picks the least-squares fit of least norm.
+    cost = namespace(task.C).minimum(task.C, 1e14 / task.weights.sum()) * task.weights[:, None]
+    return on_basis(
+        task, 1e-2, settings, lambda basis, _: hessian.solve_basis_ridge(basis, task.y, cost, settings)
+    )
 
 
 def _solve_exactly(task: Task, settings: Settings, init: Solution | None) -> Solution:
@@ -122,6 +144,8 @@ def _solve_exactly(task: Task, settings: Settings, init: Solution | None) -> Sol
         return solution._replace(dual=solution.coef)
     if task.centers is None:
         features = take(source.rows, source.index) - source.shift
+    elif type(task.loss) is Squared:
+        return ridge_on_centers(task, settings)
     else:
         job = f"The exact solver on {source.size:,} rows and {len(task.centers):,} centres"
         require_memory(_feature_bytes(task), source.budget, job, "use solver='sgd' or n_centers='all'")
@@ -132,45 +156,88 @@ def _solve_exactly(task: Task, settings: Settings, init: Solution | None) -> Sol
         coef = solution.coef
     else:
         solution = exact.solve_exact(linear, task.loss, task.y, task.weights, task.C, settings, guess)
-        coef, dual = features.T @ solution.coef, solution.coef
+        coef, dual = on_host(features.T @ solution.coef), solution.coef
     return solution._replace(coef=coef if whitener is None else whitener.T @ coef, dual=dual)
 
 
-def _descend(
-    task: Task,
-    definite: bool,
-    settings: Settings,
-    optimizer: optax.GradientTransformation | None,
-    init: Solution | None,
+def _stream(
+    task: Task, settings: Settings, optimizer: optax.GradientTransformation | None, init: Solution | None
 ) -> Solution:
-    source, centers = task.source, task.centers
+    source = task.source
+    row_length = task.y.shape[1] + np.prod(source.rows.shape[1:] if hasattr(source.rows, "shape") else 1)
+    most = max(bucket(CHUNK_ENTRIES // int(row_length), 2304) // 2, 2304)
+    parts = np.linspace(0, source.size, -(-source.size // most) + 1).astype(int)
+    # The first chunk also serves as the preconditioner's sample.
+    first = task._replace(source=source.select(np.arange(min(max(parts[1], 9216), source.size))))
+
+    def learn(basis: Basis, start: Solution | None) -> Solution:
+        def load(rows: slice, length: int) -> Chunk:
+            matrix = basis.matrix
+            own = build_matrix(
+                matrix.kernel,
+                source.rows,
+                source.index[rows],
+                matrix.Z,
+                matrix.n_columns,
+                source.origin,
+                matrix.dtype,
+                length,
+            )
+            return Chunk.of(own, np.asarray(task.y[rows]), task.C * task.weights[rows])
+
+        size, total_cost = first.source.size, task.C * task.weights.sum()
+        sample = Chunk.of(basis.matrix, np.asarray(task.y[:size]), task.C * task.weights[:size])
+        begun = Learner.start(basis, task.loss, sample, total_cost, settings.fit_intercept, optimizer, start)
+        length = bucket(parts[1] + 1)
+        return solve_streamed(
+            *begun, lambda n: load(slice(*parts[n : n + 2]), length), len(parts) - 1, source.size, settings
+        )
+
+    return on_basis(first, settings.tol or rounds.DEFAULT_TOL, settings, learn, init)
+
+
+def arrange_centers(source: Source, centers: Array) -> tuple[np.ndarray, int | None]:
+    """The order in which a solver should take the centres, and the length of its blocks if it has any."""
+    block = block_length(len(centers), source.budget) if is_definite(source) else None
+    job = f"Preconditioning {len(centers):,} centres"
+    require_memory(
+        preconditioner_bytes(len(centers), block), source.budget, job, "use fewer centres (n_centers)"
+    )
+    return order_in_blocks(source, centers, block) if block else np.arange(len(centers)), block
+
+
+def on_basis(
+    task: Task,
+    tol: float,
+    settings: Settings,
+    attempt: Callable[[Basis, Solution | None], Solution],
+    init: Solution | None = None,
+) -> Solution:
+    """Call `attempt(basis, start)` in rising precision, until rounding is not the obstacle."""
+    source, centers, definite = task.source, task.centers, is_definite(task.source)
     if not definite and centers is None:
         centers = source.index  # the positive part of the matrix can only be had through centres
     n_coef = source.rows.shape[1] if task.is_linear else source.size if centers is None else len(centers)
+    order, block = np.arange(n_coef), None
     if centers is not None:
-        remedy = "use fewer centres (n_centers)"
-        require_memory(60 * n_coef**2, source.budget, f"Preconditioning {n_coef:,} centres", remedy)
+        order, block = arrange_centers(source, centers)
+        centers = take(centers, order)
 
     def basis_on(matrix: KernelMatrix) -> Basis:
         if task.is_linear:
-            return Features(matrix)
+            return Features.of(matrix)
         if centers is not None:
-            return Centers.of(matrix, task.y.dtype, definite)
+            return Centers.of(matrix, source.widest_dtype, definite, block)
         length = bucket(source.size)
         rank = min(length // 2, 2304, max(source.budget // (32 * 72 * length), 1) * 72)
         return AllRows(matrix if source.is_traced else store(matrix, source.budget // 2), rank)
 
-    def attempt(matrix: KernelMatrix, previous: Solution | None) -> Solution:
-        start = previous if previous is not None and np.isfinite(previous.objective) else init
-        solution = rounds.solve_sgd(
-            basis_on(matrix), task.loss, task.y, task.C * task.weights, settings, optimizer, start
-        )
-        return solution._replace(coef=solution.coef[:n_coef])
-
+    start = init and init._replace(coef=take(init.coef, order))
     # The linear kernel's cost is in reading X, and unscaled features need the digits.
-    matrices = (
-        iter([source.matrix(source.widest_dtype)])
-        if task.is_linear
-        else source.matrices(settings.tol or rounds.DEFAULT_TOL, centers)
-    )
-    return first_precise_enough(matrices, attempt)
+    for matrix in [source.matrix(source.widest_dtype)] if task.is_linear else source.matrices(tol, centers):
+        solution = attempt(basis_on(matrix), start)
+        solution = solution._replace(coef=solution.coef[:n_coef])
+        if source.is_traced or settings.progress.is_late or not np.any(solution.hit_rounding):
+            break
+        start = solution if np.isfinite(solution.objective) else start
+    return solution._replace(coef=take(solution.coef, np.argsort(order)))

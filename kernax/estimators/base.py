@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import os
 import warnings
 from collections.abc import Callable, Iterator
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import jax
@@ -13,7 +14,7 @@ from jax.sharding import Mesh
 from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags, _safe_indexing
+from sklearn.utils import Tags, _safe_indexing, check_array, check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import _check_sample_weight, _num_samples, check_is_fitted, validate_data
 
@@ -21,18 +22,20 @@ from kernax._arrays import Array, bucket, chunks, is_resident, on_host, take
 from kernax._checks import require_rows
 from kernax._hardware import DeviceChoice, Hardware, choose_hardware, using
 from kernax.estimators.named_kernels import KERNELS, named_kernel
-from kernax.estimators.repeats import Distinct, merge_repeats
+from kernax.estimators.repeats import Distinct, keep_repeats, merge_repeats
 from kernax.kernels import Kernel
 from kernax.matrices.buffers import movable
 from kernax.matrices.expansion import Expansion
 from kernax.matrices.host import HostKernel
-from kernax.matrices.memory import budget_in_bytes
+from kernax.matrices.memory import budget_in_bytes, is_large_file
 from kernax.matrices.source import Source, TableSource
-from kernax.matrices.sparse import canonical
+from kernax.matrices.sparse import canonical, dense
+from kernax.solvers.checkpoint import Checkpoint, fingerprint
 from kernax.solvers.driver import Progress, Solution
 
 POSITIVE = Interval(Real, 0, None, closed="neither")
 NON_NEGATIVE = Interval(Real, 0, None, closed="left")
+COUNT = Interval(Integral, 1, None, closed="left")
 # float32 predictions may be off by this share of the target's spread, or of the margin.
 PREDICTION_ERROR = 1e-3
 
@@ -48,6 +51,8 @@ class KernelEstimator(BaseEstimator):
         "memory_budget": [POSITIVE, str, None],
         "verbose": ["verbose", None],
         "device": [str, jax.Device, Mesh, None],
+        "max_time": [POSITIVE, None],
+        "checkpoint": [str, os.PathLike, None],
     }
     kernel: Any
     gamma: Any
@@ -56,6 +61,10 @@ class KernelEstimator(BaseEstimator):
     memory_budget: float | str | None
     verbose: bool | None
     device: DeviceChoice
+    max_time: float | None
+    checkpoint: str | os.PathLike | None
+    random_state: Any
+    _expansion: Expansion
 
     def _store_parameters(self, arguments: dict[str, Any]) -> None:
         """Keep a constructor's `locals()` untouched, as scikit-learn asks."""
@@ -86,23 +95,60 @@ class KernelEstimator(BaseEstimator):
     def _is_plain_callable(self) -> bool:
         return callable(self.kernel) and not isinstance(self.kernel, Kernel)
 
+    @property
+    def _has_feature_rows(self) -> bool:
+        return not (self._is_precomputed or self._is_plain_callable)
+
+    def _read_centers(self, centers: Any, X: Any) -> Any:
+        if centers is None:
+            return None
+        if not self._has_feature_rows:
+            raise ValueError("centers needs a named kernel or a Kernel object. With this one, set n_centers.")
+        centers = check_array(centers, accept_sparse="csr", dtype=np.float64, input_name="centers")
+        if centers.shape[1] != X.shape[1]:
+            raise ValueError(f"centers has {centers.shape[1]} features, but X has {X.shape[1]}.")
+        return canonical(centers) if sparse.issparse(X) else dense(centers)
+
     def _call_kernel(self, X: Any, Z: Any) -> Array:
         """A plain callable maps two batches of rows to their block, as in scikit-learn's SVC."""
         return self.kernel(X, Z)
 
     @contextlib.contextmanager
-    def _fitting(self, X: Any) -> Iterator[Progress]:
+    def _fitting(self, X: Any, *other_data: Any) -> Iterator[Progress]:
         """Check the parameters, and allow float64. A fit that fails leaves the estimator as it was."""
         self._validate_params()
         before = dict(vars(self))
         try:
             hardware = choose_hardware(self.device, _if_array(X))
             self.device_ = hardware.name
-            with jax.enable_x64(True), using(hardware), Progress(self.verbose) as progress:
+            progress = Progress(self.verbose, self.max_time, self._open_checkpoint(X, other_data))
+            with jax.enable_x64(True), using(hardware), progress:
                 yield progress
         except BaseException:
             self.__dict__ = before
             raise
+
+    def _open_checkpoint(self, *data: Any) -> Checkpoint | None:
+        if self.checkpoint is None:
+            return None
+        settings = self.get_params(deep=False)
+        for name in (
+            "checkpoint",
+            "max_time",
+            "verbose",
+            "device",
+        ):  # these may change from one try to the next
+            del settings[name]
+        if isinstance(settings.get("random_state"), np.random.RandomState):
+            settings["random_state"] = settings["random_state"].get_state()
+        start = self._expansion.coef if settings.get("warm_start") and hasattr(self, "_expansion") else None
+        return Checkpoint(self.checkpoint, fingerprint(type(self).__name__, settings, data, start))
+
+    def _draw_seed(self, progress: Progress) -> int:
+        """Without a `random_state`, a fit that may be resumed takes its seed from its data."""
+        if self.random_state is None and progress.checkpoint:
+            return int(progress.checkpoint.identity[:7], 16)
+        return int(check_random_state(self.random_state).randint(2**31))
 
     def _read(self, X: Any, reset: bool) -> Any:
         """X as a float array or a canonical sparse one. A plain callable may take anything at all."""
@@ -115,7 +161,9 @@ class KernelEstimator(BaseEstimator):
             return movable(
                 X if X.dtype in (np.float32, np.float64) else X.astype(np.float32), Hardware.current()
             )
-        X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=[np.float64, np.float32])
+        # Converting a file of integers would copy it whole, so that is left to each chunk.
+        dtype = "numeric" if is_large_file(X) else [np.float64, np.float32]
+        X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=dtype)
         return canonical(X) if sparse.issparse(X) else X
 
     def _read_weights(self, sample_weight: Any, X: Any, y: np.ndarray) -> np.ndarray:
@@ -126,7 +174,14 @@ class KernelEstimator(BaseEstimator):
         return _check_sample_weight(sample_weight, y, dtype=np.float64, ensure_non_negative=True)
 
     def _prepare(
-        self, X: Any, y: np.ndarray, sample_weight: np.ndarray, class_factors: Array = 1.0, seed: int = 0
+        self,
+        X: Any,
+        y: np.ndarray,
+        sample_weight: np.ndarray,
+        class_factors: Array = 1.0,
+        seed: int = 0,
+        centers: Any = None,
+        is_streamed: bool = False,
     ) -> tuple[Source, Distinct]:
         """Set `kernel_`, and return the kernel matrix of the distinct rows."""
         weights = sample_weight * class_factors
@@ -143,8 +198,12 @@ class KernelEstimator(BaseEstimator):
                 self.kernel, self.gamma, self.degree, self.coef0, X, sample_weight * (weights > 0)
             )
         self.kernel_ = on_host(self.kernel_)
-        distinct = merge_repeats(X, y.reshape(n_rows, -1), weights, seed)
-        source = Source.of(self.kernel_, X, distinct.index, budget)
+        distinct = (
+            keep_repeats(weights, seed)
+            if is_streamed
+            else merge_repeats(X, y.reshape(n_rows, -1), weights, seed)
+        )
+        source = Source.of(self.kernel_, X, distinct.index, budget, centers)
         source.kernel.validate(source.rows)
         return source, distinct
 
@@ -210,9 +269,11 @@ class KernelEstimator(BaseEstimator):
             width += len(expansion.coef)
         elif not sparse.issparse(X):
             self.kernel_.validate(X)
-        results = []
-        for rows in chunks(n_rows, width, 2**22):
+        results = None
+        for rows in chunks(n_rows, width + getattr(self, "n_features_in_", 0) * is_large_file(X), 2**22):
             part = X if rows == slice(0, n_rows) else X[rows] if is_resident(X) else _safe_indexing(X, rows)
+            if is_large_file(X):
+                part = part.astype(np.result_type(X.dtype, np.float32), copy=False)
             if self._is_precomputed:
                 values = expansion.from_block(part[:, self._center_index])
             elif self._is_plain_callable and len(expansion.coef):
@@ -223,8 +284,12 @@ class KernelEstimator(BaseEstimator):
                 raise ValueError(
                     f"The kernel overflowed on X, which reaches {abs(X).max():.3g}. Scale X as in fit."
                 )
-            results.append(finish(values))
-        return np.concatenate(results)
+            finished = finish(values)
+            results = np.empty((n_rows, *finished.shape[1:]), finished.dtype) if results is None else results
+            results[rows] = finished
+        if results is None:
+            raise ValueError("X has no rows, but at least one is needed.")
+        return results
 
     def _report(self, solution: Solution) -> None:
         """Record how the fit ended. A broken model is an error, and an unfinished one a warning."""
@@ -240,7 +305,7 @@ class KernelEstimator(BaseEstimator):
             warnings.warn(
                 f"{type(self).__name__} stopped after {np.max(solution.n_iter):,} iterations with a gap of "
                 f"{self.gap_:.2g}, short of its tolerance. Scale the features (for example with "
-                "StandardScaler), regularise more, or raise max_iter or tol.",
+                "StandardScaler), regularise more, or raise max_iter, max_time or tol.",
                 ConvergenceWarning,
                 stacklevel=3,
             )
@@ -252,6 +317,8 @@ def _if_array(X: Any) -> Any:
 
 def select_rows(X: Any, index: np.ndarray) -> Any:
     """Rows for a model to keep, which it does on the host."""
+    if is_large_file(X):
+        return X[index].astype(np.result_type(X.dtype, np.float32))
     return on_host(take(X, index)) if is_resident(X) else _safe_indexing(X, index)
 
 

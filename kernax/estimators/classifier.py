@@ -1,5 +1,6 @@
 """Classification with any loss."""
 
+from os import PathLike
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from kernax import losses
 from kernax._hardware import DeviceChoice
 from kernax.estimators.risk import RiskMinimizer
 from kernax.estimators.targets import encode_labels, read_labels
+from kernax.task import ClassColumns
 
 
 class KernelClassifier(ClassifierMixin, RiskMinimizer):
@@ -28,7 +30,10 @@ class KernelClassifier(ClassifierMixin, RiskMinimizer):
         degree: For "poly" and "bspline".
         coef0: For "poly" and "sigmoid".
         solver: "sgd" takes stochastic subgradient steps, and "exact" solves the dual.
-        n_centers: How many rows serve as centres, or "all". "auto" is up to 4,096 for "sgd".
+        n_centers: How many rows serve as centres, or "all". For "sgd", "auto" adds centres until they
+            stop helping on held-out rows.
+        max_centers: The most that "auto" may choose.
+        centers: Rows to use as the centres instead.
         fit_intercept: Whether to fit a constant, which is not penalised.
         class_weight: A weight for each label, or "balanced".
         tol: The relative gap at which to stop: by default 1e-2 for "sgd" and 1e-3 for "exact".
@@ -37,12 +42,15 @@ class KernelClassifier(ClassifierMixin, RiskMinimizer):
         warm_start: Whether to start from the last fit, where it has the same centres.
         memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
         device: "cpu", "gpu", "gpu:1", a `jax.Device`, or a `Mesh` to share the rows among several.
+        max_time: Seconds after which to keep the best model so far.
+        checkpoint: A folder from which the same fit can go on, if this one is killed.
         verbose: Whether to show progress. By default, long fits do in a terminal or notebook.
         random_state: Seeds the choice of centres and the order of rows.
 
     Attributes:
         classes_: The sorted labels.
         centers_, dual_coef_, intercept_: f(x) = Σ_j dual_coef_[j]·kernel_(centers_[j], x) + intercept_.
+        centers_limit_: What decided their number: "held-out loss", "all rows", or a parameter's name.
         objective_: The value minimised.
         converged_, gap_, n_iter_: How the fit ended.
         device_: Where it ran.
@@ -84,6 +92,8 @@ class KernelClassifier(ClassifierMixin, RiskMinimizer):
         coef0: float = 0.0,
         solver: str = "sgd",
         n_centers: int | str = "auto",
+        max_centers: int | None = None,
+        centers: Any = None,
         fit_intercept: bool = True,
         class_weight: Any = None,
         tol: float | None = None,
@@ -94,34 +104,43 @@ class KernelClassifier(ClassifierMixin, RiskMinimizer):
         verbose: bool | None = None,
         random_state: Any = None,
         device: DeviceChoice = None,
+        max_time: float | None = None,
+        checkpoint: str | PathLike | None = None,
     ) -> None:
         self._store_parameters(locals())
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit labels of any type."""
-        with self._fitting(X) as progress:
+        with self._fitting(X, y, sample_weight) as progress:
             X, y = self._read(X, reset=True), read_labels(y)
             sample_weight = self._read_weights(sample_weight, X, y)
             self.classes_, codes, _, factors = encode_labels(y, sample_weight, self.class_weight)
-            loss = self._LOSSES[self.loss] if isinstance(self.loss, str) else self.loss
-            if len(self.classes_) > 2 and self.multi_class == "joint":
-                loss = self._JOINT_FORMS.get(type(loss), loss)
-            targets = np.eye(len(self.classes_))[codes]
-            if not isinstance(loss, losses.JointLoss):
-                targets = 2 * (targets if len(self.classes_) > 2 else targets[:, 1]) - 1
-            self.loss_ = loss
-            self._minimize(loss, X, targets, sample_weight, factors, 1.0, progress)
+            self.loss_ = self._choose_loss()
+            self._minimize(self.loss_, X, self._targets(codes), sample_weight, factors, 1.0, progress)
         return self
+
+    def _choose_loss(self) -> losses.Loss:
+        loss = self._LOSSES[self.loss] if isinstance(self.loss, str) else self.loss
+        is_joint = len(self.classes_) > 2 and self.multi_class == "joint"
+        return self._JOINT_FORMS.get(type(loss), loss) if is_joint else loss
+
+    def _targets(self, codes: np.ndarray) -> Any:
+        is_joint = isinstance(self.loss_, losses.JointLoss)
+        if len(self.classes_) == 2 and not is_joint:
+            return 2.0 * codes - 1
+        return ClassColumns(codes, len(self.classes_), 0.0 if is_joint else -1.0)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """A score for each class or, with two classes, one score that is positive for the second."""
-        scores = self._scores(X)
-        return scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) else scores
+        return self._scores(
+            X, lambda scores: scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) else scores
+        )
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with the highest score."""
-        scores = self.decision_function(X)
-        return self.classes_[scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0).astype(int)]
+        return self._scores(
+            X, lambda scores: self.classes_[scores.argmax(1) if scores.ndim == 2 else (scores > 0) * 1]
+        )
 
     def _has_probabilities(self) -> bool:
         if not (self.loss == "logistic" or isinstance(self.loss, losses.Logistic | losses.Softmax)):
@@ -131,12 +150,14 @@ class KernelClassifier(ClassifierMixin, RiskMinimizer):
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`, without underflow."""
-        scores = self._scores(X)
-        if not isinstance(self.loss_, losses.Softmax):
-            scores = log_expit(scores if scores.ndim == 2 else np.column_stack([-scores, scores]))
-        return log_softmax(scores, axis=1)
+        return self._scores(X, self._log_probabilities)
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each class, for the logistic loss."""
-        return np.exp(self.predict_log_proba(X))
+        return self._scores(X, lambda scores: np.exp(self._log_probabilities(scores)))
+
+    def _log_probabilities(self, scores: np.ndarray) -> np.ndarray:
+        if not isinstance(self.loss_, losses.Softmax):
+            scores = log_expit(scores if scores.ndim == 2 else np.column_stack([-scores, scores]))
+        return log_softmax(scores, axis=1)

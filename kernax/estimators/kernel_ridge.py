@@ -1,21 +1,24 @@
 """Kernel ridge regression."""
 
-from numbers import Integral
+from os import PathLike
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import pairwise_kernels
-from sklearn.utils._param_validation import Interval
+from sklearn.utils._param_validation import StrOptions
 
 from kernax._checks import require_non_negative
 from kernax._hardware import DeviceChoice
-from kernax.estimators.base import NON_NEGATIVE, POSITIVE, KernelEstimator
+from kernax.estimators.base import COUNT, NON_NEGATIVE, POSITIVE, KernelEstimator
 from kernax.estimators.targets import read_values, spread
 from kernax.kernels import Linear
+from kernax.losses import Squared
+from kernax.solve import ridge_on_centers
 from kernax.solvers.driver import Settings
 from kernax.solvers.linear_ridge import solve_linear_ridge
-from kernax.solvers.ridge import DEFAULT_TOL, solve_ridge
+from kernax.solvers.ridge import solve_ridge
+from kernax.task import Task
 
 
 class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
@@ -31,14 +34,19 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         coef0: For "poly" and "sigmoid".
         kernel_params: Keyword arguments for a kernel function.
         fit_intercept: Whether to fit a constant, which is not penalised.
-        tol: The relative residual at which to stop.
+        n_centers: How many rows serve as centres. Fewer than "all" gives Nyström's model.
+        centers: Rows to use as the centres instead.
+        random_state: Seeds the choice of centres.
+        tol: The relative residual at which to stop: by default 1e-5, or 1e-4 with centres.
         max_iter: A limit on iterations.
         memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
         device: "cpu", "gpu", "gpu:1", a `jax.Device`, or a `Mesh` to share the rows among several.
+        max_time: Seconds after which to keep the best model so far.
+        checkpoint: A folder from which the same fit can go on, if this one is killed.
         verbose: Whether to show progress. By default, long fits do in a terminal or notebook.
 
     Attributes:
-        X_fit_: The training rows.
+        X_fit_: The training rows, or the centres.
         dual_coef_: Their coefficients, with a column for each target if y is 2-D.
         intercept_: The constant.
         converged_, gap_, n_iter_: How the fit ended. The gap is the relative residual.
@@ -54,13 +62,18 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         "alpha": [NON_NEGATIVE, "array-like"],
         "kernel_params": [dict, None],
         "fit_intercept": ["boolean"],
-        "tol": [POSITIVE],
-        "max_iter": [Interval(Integral, 1, None, closed="left"), None],
+        "n_centers": [StrOptions({"all"}), COUNT],
+        "centers": ["array-like", "sparse matrix", None],
+        "random_state": ["random_state"],
+        "tol": [POSITIVE, None],
+        "max_iter": [COUNT, None],
     }
     alpha: Any
     kernel_params: dict | None
     fit_intercept: bool
-    tol: float
+    n_centers: Any
+    centers: Any
+    tol: float | None
     max_iter: int | None
 
     def __init__(
@@ -73,11 +86,16 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         coef0: float = 1,
         kernel_params: dict | None = None,
         fit_intercept: bool = False,
-        tol: float = DEFAULT_TOL,
+        n_centers: Any = "all",
+        centers: Any = None,
+        tol: float | None = None,
         max_iter: int | None = None,
         memory_budget: float | str | None = None,
         verbose: bool | None = None,
+        random_state: Any = None,
         device: DeviceChoice = None,
+        max_time: float | None = None,
+        checkpoint: str | PathLike | None = None,
     ) -> None:
         self._store_parameters(locals())
 
@@ -86,22 +104,35 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit one or several targets."""
-        with self._fitting(X) as progress:
+        with self._fitting(X, y, sample_weight) as progress:
             X, y = self._read(X, reset=True), read_values(y)
-            source, distinct = self._prepare(X, y, self._read_weights(sample_weight, X, y))
+            centers = self._read_centers(self.centers, X)
+            seed = 0 if self.n_centers == "all" else self._draw_seed(progress)
+            source, distinct = self._prepare(
+                X, y, self._read_weights(sample_weight, X, y), 1.0, seed, centers
+            )
             targets = y.reshape(len(y), -1)[distinct.index]
-            problem = (source, targets, distinct.weights, self._read_alpha(targets.shape[1]))
+            alpha, scale = self._read_alpha(targets.shape[1]), spread(targets, distinct.weights)
+            problem = (source, targets, distinct.weights, alpha)
             settings = Settings(self.fit_intercept, self.tol, self.max_iter, progress)
-            if type(source.kernel) is Linear and X.shape[1] < source.size:
+            if centers is not None or (self.n_centers != "all" and self.n_centers < source.size):
+                index = distinct.index[: self.n_centers] if centers is None else np.arange(centers.shape[0])
+                solution = ridge_on_centers(
+                    Task(source, Squared(), targets, distinct.weights, 1 / np.maximum(alpha, 1e-300), index),
+                    settings,
+                )
+                self._keep_expansion(source, X if centers is None else centers, index, solution.coef, scale)
+                self.X_fit_, dual_coef = self._expansion.centers, solution.coef
+            elif type(source.kernel) is Linear and X.shape[1] < source.size:
                 solution, dual_coef = solve_linear_ridge(*problem, settings)
                 self._keep_weight_vectors(source, solution.coef)
+                self.X_fit_, dual_coef = X, distinct.spread(dual_coef)
             else:
                 solution = solve_ridge(*problem, settings)
-                dual_coef = solution.coef
-                self._keep_expansion(source, X, distinct.index, dual_coef, spread(targets, distinct.weights))
+                self._keep_expansion(source, X, distinct.index, solution.coef, scale)
+                self.X_fit_, dual_coef = X, distinct.spread(solution.coef)
             self._report(solution)
-            self.X_fit_ = X
-            self.dual_coef_ = distinct.spread(dual_coef).reshape(y.shape)
+            self.dual_coef_ = dual_coef.reshape(-1, *y.shape[1:])
             self.intercept_ = solution.intercept.reshape(y.shape[1:])[()]
             self.n_iter_ = int(solution.n_iter)
         return self

@@ -7,7 +7,6 @@ import numpy as np
 from scipy.special import expit
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
@@ -62,7 +61,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit labels of any type."""
-        with self._fitting(X) as progress:
+        with self._fitting(X, y, sample_weight) as progress:
             X, y = self._read(X, reset=True), read_labels(y)
             sample_weight = self._read_weights(sample_weight, X, y)
             self.classes_, codes, self.class_weight_, factors = encode_labels(
@@ -123,7 +122,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         counts: np.ndarray,
     ) -> np.ndarray:
         """Platt's sigmoid for each pair, fitted to cross-validated decision values."""
-        random = check_random_state(self.random_state)
+        random = np.random.RandomState(self._draw_seed(solver.options.progress))
         order = np.lexsort((random.rand(len(counts)), groups))
         folds = np.argsort(order) % N_FOLDS
         values = [np.zeros(len(pair.rows)) for pair in pairs]

@@ -1,6 +1,7 @@
 """Regression with any loss."""
 
 from numbers import Real
+from os import PathLike
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -60,6 +61,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, RiskMinimizer):
         coef0: float = 0.0,
         solver: str = "sgd",
         n_centers: int | str = "auto",
+        max_centers: int | None = None,
+        centers: Any = None,
         fit_intercept: bool = True,
         tol: float | None = None,
         max_iter: int | None = None,
@@ -69,12 +72,14 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, RiskMinimizer):
         verbose: bool | None = None,
         random_state: Any = None,
         device: DeviceChoice = None,
+        max_time: float | None = None,
+        checkpoint: str | PathLike | None = None,
     ) -> None:
         self._store_parameters(locals())
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit one or several targets."""
-        with self._fitting(X) as progress:
+        with self._fitting(X, y, sample_weight) as progress:
             X, y = self._read(X, reset=True), read_values(y)
             weights = self._read_weights(sample_weight, X, y)
             named = {

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from kernax._arrays import Array, chunks, is_resident
+from kernax._arrays import Array, chunks, is_resident, shuffle_runs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +70,17 @@ def merge_repeats(X: Array, y: np.ndarray, weights: np.ndarray, seed: int) -> Di
     group[order] = np.cumsum(is_first) - 1
     totals = np.add.reduceat(weights[order], np.flatnonzero(is_first))
     return Distinct(order[is_first], totals, group, weights / totals[group])
+
+
+def keep_repeats(weights: np.ndarray, seed: int) -> Distinct:
+    """The rows of positive weight as they are, for data too large to compare or to read out of order."""
+    order = shuffle_runs(len(weights), seed)
+    order = order if weights.all() else order[weights[order] > 0]
+    group = np.full(len(weights), -1, np.min_scalar_type(-len(weights)))
+    group[order] = np.arange(len(order), dtype=group.dtype)
+    return Distinct(
+        order, weights[order], group, np.broadcast_to(1.0, len(weights)) if weights.all() else weights > 0
+    )
 
 
 def _row_hashes(X: Array) -> np.ndarray:

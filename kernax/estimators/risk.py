@@ -1,24 +1,28 @@
 """Estimators that minimise ½‖f‖² + C Σ_i w_i·loss(y_i, f(x_i)), for any loss and any number of rows."""
 
-from numbers import Integral, Real
+import functools
+import warnings
+from collections.abc import Callable
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 import optax
-from sklearn.utils import check_random_state
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils._param_validation import HasMethods, Interval, StrOptions
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import _num_samples, check_is_fitted
 
 from kernax import losses
 from kernax._arrays import Array, cast, on_host
-from kernax.estimators.base import POSITIVE, KernelEstimator
+from kernax.estimators.base import COUNT, POSITIVE, KernelEstimator
 from kernax.estimators.repeats import Distinct
+from kernax.growth import train
 from kernax.kernels import Linear
+from kernax.matrices.memory import budget_in_bytes
 from kernax.matrices.source import FLOAT64
-from kernax.solve import Task, count_centers, solve
+from kernax.solve import should_stream
 from kernax.solvers.driver import Progress, Settings, Solution
-
-COUNT = Interval(Integral, 1, None, closed="left")
+from kernax.task import ClassColumns, Task
 
 
 class RiskMinimizer(KernelEstimator):
@@ -29,6 +33,8 @@ class RiskMinimizer(KernelEstimator):
         "C": [Interval(Real, 0, None, closed="right")],
         "solver": [StrOptions({"sgd", "exact"})],
         "n_centers": [StrOptions({"auto", "all"}), COUNT],
+        "max_centers": [COUNT, None],
+        "centers": ["array-like", "sparse matrix", None],
         "fit_intercept": ["boolean"],
         "tol": [POSITIVE, None],
         "max_iter": [COUNT, None],
@@ -39,18 +45,19 @@ class RiskMinimizer(KernelEstimator):
     C: float
     solver: str
     n_centers: int | str
+    max_centers: int | None
+    centers: Any
     fit_intercept: bool
     tol: float | None
     max_iter: int | None
     optimizer: optax.GradientTransformation | None
     warm_start: bool
-    random_state: Any
 
     def _minimize(
         self,
         loss: losses.Loss,
         X: Any,
-        y: np.ndarray,
+        y: Any,
         sample_weight: np.ndarray,
         class_factors: Array,
         scale: Array,
@@ -59,30 +66,87 @@ class RiskMinimizer(KernelEstimator):
         """Fit y as it stands. `scale` is its spread, or the margin."""
         loss.validate()
         if not (self.warm_start and hasattr(self, "_seed")):
-            self._seed = int(check_random_state(self.random_state).randint(2**31))
-        source, distinct = self._prepare(X, y, sample_weight, class_factors, self._seed)
-        count = count_centers(self.n_centers, source.size, self.solver, type(self.kernel_) is Linear)
-        chosen = None if count is None else distinct.index[:count]
-        targets = y.reshape(len(y), -1)[distinct.index]
-        task = Task(source, cast(on_host(loss), FLOAT64), targets, distinct.weights, float(self.C), chosen)
-        index = np.flatnonzero(distinct.group >= 0) if chosen is None else chosen
-        settings = Settings(self.fit_intercept, self.tol, self.max_iter, progress)
-        solution = solve(task, self.solver, settings, self.optimizer, self._previous(task, distinct, index))
+            self._seed = self._draw_seed(progress)
+        is_coded = isinstance(y, ClassColumns)
+        columns = y if is_coded else y.reshape(len(y), -1)
+        n_centers, centers = self._centers_to_use(X)
+        is_streamed = self.solver == "sgd" and np.inf > self.C and self._has_feature_rows
+        is_streamed = is_streamed and should_stream(X, *columns.shape, budget_in_bytes(self.memory_budget))
+        source, distinct = self._prepare(
+            X, y.codes if is_coded else y, sample_weight, class_factors, self._seed, centers, is_streamed
+        )
+        positions = None if centers is None else np.arange(centers.shape[0])
+        task = Task(
+            source,
+            cast(on_host(loss), FLOAT64),
+            columns[distinct.index],
+            distinct.weights,
+            float(self.C),
+            positions,
+            is_streamed,
+        )
+        settings, start = (
+            Settings(self.fit_intercept, self.tol, self.max_iter, progress),
+            functools.partial(self._previous, distinct),
+        )
+        task, solution, self.centers_limit_ = train(
+            task, self.solver, settings, self.optimizer, n_centers, self.max_centers, start
+        )
         self._report(solution)
+        if self.centers_limit_ == "memory_budget":
+            warnings.warn(
+                f"The model was still improving at {len(solution.coef):,} centres, which is all that the memory "
+                "budget allows. Raise memory_budget, or set max_centers to accept this.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
 
         if task.is_linear:
             self._keep_weight_vectors(source, solution.coef)
-            self._center_index = index[:0]
+            self._center_index = np.zeros(0, int)
+        elif task.centers is None:
+            index = np.flatnonzero(distinct.group >= 0)
+            self._keep_expansion(source, X, index, distinct.spread(solution.coef)[index], scale)
         else:
-            coef = distinct.spread(solution.coef)[index] if chosen is None else solution.coef
-            self._keep_expansion(source, X, index, coef, scale)
-        self.centers_ = self._expansion.centers
-        self.dual_coef_ = self._expansion.coef.reshape(-1, *y.shape[1:])
-        self.intercept_ = solution.intercept
-        self._dual: Any = distinct.spread(solution.dual) if self.warm_start else None
+            self._keep_expansion(
+                source, X if centers is None else centers, task.centers, solution.coef, scale
+            )
+        self._publish(solution.intercept, y.shape[1:])
+        self._dual: Any = (
+            distinct.spread(solution.dual) if self.warm_start and solution.dual is not None else None
+        )
+        self._weight_seen, self._online = float(distinct.weights.sum()), None
         self.objective_, self.n_iter_ = float(solution.objective), int(solution.n_iter)
 
-    def _previous(self, task: Task, distinct: Distinct, index: np.ndarray) -> Solution | None:
+    def _publish(self, intercept: np.ndarray, target_shape: tuple[int, ...]) -> None:
+        self.centers_ = self._expansion.centers
+        self.dual_coef_ = self._expansion.coef.reshape(-1, *target_shape)
+        self.intercept_ = intercept
+
+    def _centers_to_use(self, X: Any) -> tuple[int | str, Any]:
+        """`n_centers` and `centers`, except that a warm start keeps the centres that it grew."""
+        is_grown = getattr(self, "centers_limit_", None) in (
+            "held-out loss",
+            "max_centers",
+            "memory_budget",
+            "centers",
+        )
+        if (
+            self.centers is None
+            and self.warm_start
+            and self.n_centers == "auto"
+            and hasattr(self, "centers_limit_")
+        ):
+            if not (is_grown and self._has_feature_rows and self.centers_.shape[1] == X.shape[1]):
+                return (
+                    "all"
+                    if self.centers_limit_ == "all rows" and len(self._center_index) == _num_samples(X)
+                    else "auto"
+                ), None
+            return "auto", self.centers_
+        return self.n_centers, self._read_centers(self.centers, X)
+
+    def _previous(self, distinct: Distinct, task: Task) -> Solution | None:
         """The last fit as a starting point, if that is asked for and it has this fit's shape."""
         if not (self.warm_start and hasattr(self, "intercept_") and len(self.intercept_) == task.y.shape[1]):
             return None
@@ -92,15 +156,18 @@ class RiskMinimizer(KernelEstimator):
         if task.is_linear:
             fits = not len(self._center_index) and centers.shape[1] == self.n_features_in_
             return Solution.guess(centers.T @ coef, self.intercept_, dual) if fits else None
+        if task.source.given_centers is not None:
+            return Solution.guess(coef, self.intercept_, dual) if len(coef) == len(task.centers) else None
+        index = np.flatnonzero(distinct.group >= 0) if task.centers is None else task.centers
         if not np.array_equal(index, self._center_index):
             return None
         return Solution.guess(
             distinct.gather(index, coef) if task.centers is None else coef, self.intercept_, dual
         )
 
-    def _scores(self, X: Any) -> np.ndarray:
+    def _scores(self, X: Any, finish: Callable[[np.ndarray], np.ndarray] = np.asarray) -> np.ndarray:
         return self._evaluate(
-            X, lambda sums: (sums[:, 0] + self.intercept_).reshape(-1, *self.dual_coef_.shape[1:])
+            X, lambda sums: finish((sums[:, 0] + self.intercept_).reshape(-1, *self.dual_coef_.shape[1:]))
         )
 
     @property

@@ -1,6 +1,7 @@
 """Support vector classifiers with scikit-learn's interface and LIBSVM's answers."""
 
 from collections.abc import Sequence
+from os import PathLike
 from typing import Any, ClassVar
 
 from kernax._hardware import DeviceChoice
@@ -25,6 +26,8 @@ class SVC(PairwiseClassifier):
         warm_start: Whether to start from the last fit, where that had as many rows and classes.
         memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
         device: "cpu", "gpu", "gpu:1", a `jax.Device`, or a `Mesh` to share the rows among several.
+        max_time: Seconds after which to keep the best model so far.
+        checkpoint: A folder from which the same fit can go on, if this one is killed.
 
     Attributes:
         converged_, gap_: Whether the freshly checked optimality gap is within `tol`, and that gap.
@@ -60,6 +63,8 @@ class SVC(PairwiseClassifier):
         warm_start: bool = False,
         memory_budget: float | str | None = None,
         device: DeviceChoice = None,
+        max_time: float | None = None,
+        checkpoint: str | PathLike | None = None,
     ) -> None:
         self._store_parameters(locals())
 
@@ -100,6 +105,8 @@ class NuSVC(PairwiseClassifier):
         warm_start: bool = False,
         memory_budget: float | str | None = None,
         device: DeviceChoice = None,
+        max_time: float | None = None,
+        checkpoint: str | PathLike | None = None,
     ) -> None:
         self._store_parameters(locals())
 

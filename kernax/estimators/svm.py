@@ -96,9 +96,10 @@ class SupportVectorMachine(KernelEstimator):
         self.support_ = support[np.argsort(groups[distinct.group[support]], kind="stable")].astype(np.int32)
         self.n_support_ = np.bincount(groups[distinct.group[support]], minlength=n_groups).astype(np.int32)
         self._support_coef = filled[self.support_]
-        has_vectors = not (self._is_precomputed or self._is_plain_callable)
         self.support_vectors_ = (
-            select_rows(X, self.support_).astype(np.float64, copy=False) if has_vectors else np.empty((0, 0))
+            select_rows(X, self.support_).astype(np.float64, copy=False)
+            if self._has_feature_rows
+            else np.empty((0, 0))
         )
         as_matrix = sparse.csr_array if sparse.issparse(self.support_vectors_) else np.array
         self.dual_coef_ = as_matrix(self._support_coef.T)

@@ -1,5 +1,6 @@
 """Support vector regression and novelty detection, with scikit-learn's interface and LIBSVM's answers."""
 
+from os import PathLike
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -21,7 +22,7 @@ class SingleProblem(SupportVectorMachine):
         raise NotImplementedError
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, is_supervised: bool = True) -> Self:
-        with self._fitting(X) as progress:
+        with self._fitting(X, y, sample_weight) as progress:
             X = self._read(X, reset=True)
             y = column_or_1d(read_values(y), warn=True) if is_supervised else np.zeros(_num_samples(X))
             source, distinct = self._prepare(X, y, self._read_weights(sample_weight, X, y))
@@ -82,6 +83,8 @@ class SVR(Regressor):
         warm_start: bool = False,
         memory_budget: float | str | None = None,
         device: DeviceChoice = None,
+        max_time: float | None = None,
+        checkpoint: str | PathLike | None = None,
     ) -> None:
         self._store_parameters(locals())
 
@@ -121,6 +124,8 @@ class NuSVR(Regressor):
         warm_start: bool = False,
         memory_budget: float | str | None = None,
         device: DeviceChoice = None,
+        max_time: float | None = None,
+        checkpoint: str | PathLike | None = None,
     ) -> None:
         self._store_parameters(locals())
 
@@ -156,6 +161,8 @@ class OneClassSVM(OutlierMixin, SingleProblem):
         warm_start: bool = False,
         memory_budget: float | str | None = None,
         device: DeviceChoice = None,
+        max_time: float | None = None,
+        checkpoint: str | PathLike | None = None,
     ) -> None:
         self._store_parameters(locals())
 

@@ -1,7 +1,7 @@
 """What a loss is, and how solvers get lower bounds on it."""
 
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,24 @@ class Tangent(NamedTuple):
 
     pull: Array
     offset: Array
+
+
+class Linearization(NamedTuple):
+    """How a loss's pull responds near an optimum: it is `pull` + Hessian·(`aim` − f), to first order.
+
+    `pull`, `aim` and `value` are to be differentiated with respect to y and the loss's parameters.
+    """
+
+    pull: Array
+    aim: Array
+    value: Array
+    curvature: Array
+    """With `v`, as from `Loss.curvature`. It is infinite on a kink."""
+    v: Array
+
+
+Smoothing: TypeAlias = tuple[Array, Array] | None
+"""The range of f over which to round a kink, and the size of a typical pull."""
 
 
 def bisect(is_below: Callable[[Array], Array], low: Array, high: Array, halvings: int) -> Array:
@@ -59,6 +77,18 @@ class Loss(PyTree):
         """d and v such that each row's Hessian in f is √d·(I − vvᵀ)·√d, where v is zero or a unit vector."""
         return -jax.grad(lambda f: self.pull(y, f).sum())(f), jnp.zeros_like(f)
 
+    def linearize(self, y: Array, f: Array, pull: Array, smoothing: Smoothing) -> Linearization:
+        """The response at an optimum with these scores and pulls, which are constants."""
+        value, aim = self.per_problem(y, f), jnp.zeros_like(f)
+        if smoothing is None or isinstance(self, JointLoss):
+            return Linearization(self.pull(y, f), aim, value, *self.curvature(y, f))
+        # The loss may have kinks that autodiff cannot see, so it is averaged over a range of f.
+        below, above, width = f - smoothing[0], f + smoothing[0], 2 * smoothing[0]
+        curvature = (self.pull(y, below) - self.pull(y, above)) / width
+        return Linearization(
+            (self.value(y, below) - self.value(y, above)) / width, aim, value, curvature, aim
+        )
+
     def pool(self, values: Array) -> Array:
         """Add up the columns that belong to one problem. By default each is a problem of its own."""
         return values
@@ -96,6 +126,11 @@ class JointLoss(Loss):
     def pool(self, values: Array) -> Array:
         return values.sum(-1, keepdims=True)
 
+    def curvature(self, y: Array, f: Array) -> tuple[Array, Array]:
+        raise NotImplementedError(
+            f"To differentiate a fit with {type(self).__name__}, define curvature(self, y, f) as Softmax does."
+        )
+
     def move_tangent(self, y: Array, f: Array, old: Tangent, step: Array) -> Tangent:
         # Any blend of two tangents lies under the loss, so a rough share will do.
         pull = self.pull(y, f)
@@ -126,3 +161,20 @@ class PiecewiseQuadratic(Loss):
         shrunk = jnp.sign(free) * jnp.maximum(jnp.abs(free) - step * epsilon, 0)
         pull = jnp.clip(shrunk / (1 + step * ridge), lower, upper)
         return Tangent(pull, pull * y - epsilon * jnp.abs(pull) - ridge * pull**2 / 2)
+
+    def linearize(self, y: Array, f: Array, pull: Array, smoothing: Smoothing) -> Linearization:
+        lower, upper, epsilon, ridge = self.dual_form(y)
+        give = ridge if smoothing is None else jnp.maximum(ridge, smoothing[0] / smoothing[1])
+        if smoothing is not None:
+            pull = lax.stop_gradient(self.move_tangent(y, f, Tangent(pull, pull), 1 / give).pull)
+        # A pull has been through a product with its row's cost and back, so it may miss its bound slightly.
+        is_high, is_low = (
+            pull >= upper * (1 - 1e-6 * jnp.sign(upper)),
+            pull <= lower * (1 - 1e-6 * jnp.sign(lower)),
+        )
+        is_free = ~(is_high | is_low) & ((pull != 0) | (epsilon == 0))
+        held = jnp.where(is_high, upper, jnp.where(is_low, lower, pull))
+        aim = y - epsilon * lax.stop_gradient(jnp.sign(jnp.where(pull == 0, y - f, pull)))
+        value = held * (aim - f - ridge * held / 2)
+        curvature = jnp.where(is_free, 1 / lax.stop_gradient(give + 0 * f), 0)
+        return Linearization(held, aim - ridge * pull, value, curvature, jnp.zeros_like(f))

@@ -7,7 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernax._arrays import Array, namespace
-from kernax.losses.base import DualForm, JointLoss, Loss, PiecewiseQuadratic, Tangent
+from kernax.losses.base import (
+    DualForm,
+    JointLoss,
+    Linearization,
+    Loss,
+    PiecewiseQuadratic,
+    Smoothing,
+    Tangent,
+)
 
 
 class _MarginLoss(Loss):
@@ -80,6 +88,16 @@ class MulticlassHinge(JointLoss):
         # The loss is the maximum of ⟨q, f + 1 − y⟩ − f_y over distributions q, and the pull is y − q.
         pull = y - _project_on_simplex(y - old.pull + step * (f + 1 - y))
         return Tangent(pull, self.pool(y * pull))
+
+    def linearize(self, y: Array, f: Array, pull: Array, smoothing: Smoothing) -> Linearization:
+        step = jnp.inf if smoothing is None else smoothing[1] / smoothing[0]
+        if smoothing is not None:
+            pull = jax.lax.stop_gradient(self.move_tangent(y, f, Tangent(pull, pull), step).pull)
+        # The classes that share a row's maximum stay level with each other.
+        is_tied = pull < y * (1 - 1e-6)
+        is_tied &= self.pool(is_tied) > 1
+        v = is_tied / jnp.sqrt(jnp.maximum(self.pool(is_tied), 1).astype(f.dtype))
+        return Linearization(pull, y, self.pool(pull * (y - f)), jnp.where(is_tied, step, 0), v)
 
 
 def _project_on_simplex(points: Array) -> Array:

@@ -15,7 +15,7 @@ from kernax.kernels import Kernel, Linear
 from kernax.matrices.buffers import build_matrix, find_origin, to_buffer
 from kernax.matrices.matrix import KernelMatrix, Selection
 from kernax.matrices.source import FLOAT64
-from kernax.matrices.sparse import canonical, is_wide, split_features
+from kernax.matrices.sparse import canonical, dense, is_wide, split_features
 
 # Rounding in float32 grows with the squared distance from the origin, so rows this many times
 # farther out than the median centre are evaluated in float64.
@@ -55,7 +55,7 @@ class Expansion:
         most = MAX_CHUNK_ROWS * (32 if Hardware.current().is_gpu else 1)
         with jax.enable_x64(True):
             for chunk in chunks(n_rows, 1, min(most, self.budget // (8 * row_bytes))):
-                result[chunk] = self._on_sparse(X[chunk]) if is_split else self._on_dense(_dense(X[chunk]))
+                result[chunk] = self._on_sparse(X[chunk]) if is_split else self._on_dense(dense(X[chunk]))
         return result
 
     def from_block(self, block: np.ndarray) -> np.ndarray:
@@ -80,7 +80,7 @@ class Expansion:
         return self._ready[name]
 
     def _on_dense(self, X: Array) -> np.ndarray:
-        centers = self._once("centers", lambda: _dense(self.centers))
+        centers = self._once("centers", lambda: dense(self.centers))
         origin = self._once("origin", lambda: find_origin(self.kernel, centers))
 
         def matrix_on(index: np.ndarray, dtype: np.dtype) -> KernelMatrix:
@@ -122,10 +122,6 @@ class Expansion:
 
         sums = _group_products(matrix, *self._once(matrix.hardware, lay_out))
         return np.asarray(sums)[:, : matrix.n_rows].swapaxes(0, 1).copy()
-
-
-def _dense(X: Array) -> np.ndarray:
-    return X.toarray() if sparse.issparse(X) else X
 
 
 def _squared_norms(buffer: Array, size: int) -> np.ndarray:

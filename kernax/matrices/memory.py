@@ -1,9 +1,12 @@
 """How much memory a fit may use."""
 
 import contextlib
+import mmap
 import os
 import re
 from pathlib import Path
+
+import numpy as np
 
 from kernax._hardware import Hardware
 
@@ -34,6 +37,14 @@ def _device_memory() -> int:
         with contextlib.suppress(OSError, ValueError):  # not in a container, or no limit is set
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def is_large_file(X: object) -> bool:
+    """Whether X is a view of a memory-mapped file, and too large to be copied without a thought."""
+    base = X
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return isinstance(X, np.ndarray) and isinstance(base, mmap.mmap) and X.nbytes > 64 * MEGABYTE
 
 
 def require_memory(needed: float, budget: int, job: str, remedy: str) -> None:

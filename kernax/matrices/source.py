@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -22,15 +22,17 @@ from kernax._arrays import (
     is_float,
     namespace,
     on_host,
+    pad,
     take,
     widest_float,
 )
-from kernax._compile import compiled, is_traced
+from kernax._compile import compiled
+from kernax._hardware import Hardware
 from kernax.kernels import Kernel
 from kernax.matrices.buffers import build_matrix, find_origin, to_buffer
 from kernax.matrices.matrix import KernelMatrix, rounding
 from kernax.matrices.memory import require_memory
-from kernax.matrices.sparse import is_wide, split_features
+from kernax.matrices.sparse import canonical, dense, is_wide, split_features
 from kernax.matrices.stored import StoredMatrix
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -61,16 +63,20 @@ class Source:
     """Whether any part of the fit is traced, which rules out decisions on the host."""
     shift: Array | None = None
     """A point to subtract from the rows, in place of the one that the kernel allows."""
+    given_centers: Rows | None = None
+    """What the positions of centres refer to, if not to `rows`."""
 
     @classmethod
-    def of(cls, kernel: Kernel, X: Rows, index: Array, budget: int) -> "Source":
+    def of(cls, kernel: Kernel, X: Rows, index: Array, budget: int, centers: Rows | None = None) -> "Source":
         """The source for dense, pytree or canonical sparse rows."""
         if not sparse.issparse(X):
-            return cls(kernel, X, index, budget)
+            return cls(kernel, X, index, budget, given_centers=dense(centers))
         if not is_wide(kernel, X, budget):
-            return cls(kernel, X.toarray(), index, budget)
-        split_kernel, rows, function = split_features(kernel, X, budget)
-        return cls(split_kernel, rows, index, budget, function)
+            return cls(kernel, X.toarray(), index, budget, given_centers=dense(centers))
+        stacked = X if centers is None else sparse.vstack([X, canonical(centers)], format="csr")
+        split_kernel, rows, function = split_features(kernel, stacked, budget)
+        given = None if centers is None else take(rows, np.arange(X.shape[0], stacked.shape[0]))
+        return cls(split_kernel, rows, index, budget, function, given_centers=given)
 
     @property
     def size(self) -> int:
@@ -91,7 +97,8 @@ class Source:
     def matrix(self, dtype: np.dtype, centers: Array | None = None) -> KernelMatrix:
         """The rows in use against themselves, or against `rows[centers]`."""
         origin, n_columns = self.origin, self.size if centers is None else len(centers)
-        Z = None if centers is None else to_buffer(self.rows, centers, origin, dtype, n_columns)
+        pool = self.rows if self.given_centers is None else self.given_centers
+        Z = None if centers is None else to_buffer(pool, centers, origin, dtype, center_length(n_columns))
         return build_matrix(
             self.kernel, self.rows, self.index, Z, n_columns, origin, dtype, bucket(self.size)
         )
@@ -133,8 +140,8 @@ class Source:
         reach = xp.einsum("ij,ij->i", flat, flat)
         if origin is not None:
             reach = reach - 2 * xp.einsum("ij,j->i", flat, origin)
-        xp = namespace(first, self.index)
-        farthest = xp.argsort(take(on_host(reach), self.index))[-PROBE_ROWS // 2 :]
+        xp, n_far = namespace(first, self.index), min(PROBE_ROWS // 2, self.size)
+        farthest = xp.argpartition(take(on_host(reach), self.index), self.size - n_far)[-n_far:]
         spread = np.linspace(0, self.size - 1, PROBE_ROWS - len(farthest)).astype(int)
         probe = take(self.index, xp.concatenate([spread, farthest]))
         rows = to_buffer(self.rows, probe, origin, widest_float(), PROBE_ROWS)
@@ -157,27 +164,30 @@ class TableSource(Source):
             return matrix
         positions = np.zeros(len(self.rows), np.int32)
         positions[self.index] = np.arange(self.size)
-        return KernelMatrix(matrix.kernel, matrix.X, positions[centers], self.size, len(centers), dtype)
+        return KernelMatrix(
+            matrix.kernel,
+            matrix.X,
+            pad(positions[centers], center_length(len(centers))),
+            self.size,
+            len(centers),
+            dtype,
+        )
 
     @functools.cached_property
     def float32_errors(self) -> EntryErrors:
         return NOT_WORTH_TRYING  # the values are already there, so nothing would be saved
 
 
+def center_length(n_centers: int) -> int:
+    """The buffer length for centres. It is a whole number of blocks wherever blocks may be used."""
+    step = 64 if n_centers <= 2048 else 1024 if n_centers <= 8192 or not Hardware.current().is_gpu else 4096
+    return -(-n_centers // step) * step
+
+
 def float_dtype(*trees: Any) -> np.dtype:
     """The precision that JAX would compute with these values in."""
     floats = [leaf for leaf in jax.tree.leaves(trees) if is_float(leaf)]
     return np.promote_types(jnp.result_type(*floats, float), FLOAT32)
-
-
-def first_precise_enough(matrices: Iterator[KernelMatrix], solve: Callable[[KernelMatrix, Any], Any]) -> Any:
-    """Call `solve(matrix, previous solution)` in rising precision until rounding is not the obstacle."""
-    solution = None
-    for matrix in matrices:
-        solution = solve(matrix, solution)
-        if is_traced(solution) or not np.any(solution.hit_rounding):
-            break
-    return solution
 
 
 @compiled("dtype")

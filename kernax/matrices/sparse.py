@@ -50,6 +50,10 @@ def canonical(X: Array) -> sparse.csr_array:
     return X
 
 
+def dense(X: Array) -> np.ndarray:
+    return X.toarray() if sparse.issparse(X) else X
+
+
 def is_wide(kernel: Kernel, X: sparse.csr_array, budget: int) -> bool:
     """Whether X should stay sparse. If it must become dense for this kernel, check that it can."""
     dense_bytes = 8 * X.shape[0] * X.shape[1]

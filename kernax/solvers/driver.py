@@ -1,5 +1,6 @@
 """The one loop that runs every solver: from Python where it can, and inside XLA when traced."""
 
+import functools
 import sys
 import threading
 import time
@@ -10,11 +11,13 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 import jax
 import numpy as np
 from jax import lax
+from jax.experimental import multihost_utils
 from tqdm.auto import tqdm
 
 from kernax._arrays import Array, widest_float
 from kernax._compile import compiled, is_traced
 from kernax._hardware import Hardware, using
+from kernax.solvers.checkpoint import Checkpoint
 
 # Python gets control back this often, to show progress and to notice Ctrl-C.
 SECONDS_PER_CALL = 0.3
@@ -67,19 +70,28 @@ class Solver(Protocol[AnyState]):
 
     def step(self, state: AnyState) -> AnyState: ...
 
+    def hurried(self) -> Self | None:
+        """What winds up a state when time has run out, or None if any state can be left as it is."""
+
 
 class Progress:
-    """A progress bar for one fit. `verbose` of None shows it on long fits, in a terminal or notebook."""
+    """Watches over one fit: its progress bar, its time limit and its checkpoint.
 
-    def __init__(self, verbose: bool | None) -> None:
+    `verbose` of None shows the bar on long fits, in a terminal or notebook.
+    """
+
+    def __init__(
+        self, verbose: bool | None, max_time: float | None = None, checkpoint: Checkpoint | None = None
+    ) -> None:
         is_watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-        self._verbose = verbose
+        self._verbose, self.checkpoint = verbose, checkpoint
         self._bar: Any = None
         self._counts: dict[int, int] = {}
         self._lock = threading.Lock()
-        self.is_cancelled = False
+        self.is_cancelled = self.is_late = False
         wait = 0 if verbose else SECONDS_BEFORE_PROGRESS if verbose is None and is_watched else np.inf
         self._show_at = time.perf_counter() + wait
+        self.deadline = time.perf_counter() + (max_time or np.inf)
 
     def __enter__(self) -> Self:
         return self
@@ -87,6 +99,14 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()
+
+    def agree_on_time(self, seconds: float) -> float:
+        """Update `is_late`. Every process must take the same steps, so all go by the first one's clock."""
+        clock = np.array([seconds, time.perf_counter() > self.deadline], np.float32)
+        if len({device.process_index for device in Hardware.current().devices}) > 1:
+            clock = multihost_utils.broadcast_one_to_all(clock)
+        self.is_late = bool(clock[1])
+        return float(clock[0])
 
     def report(self, status: Status) -> None:
         if self.is_cancelled:
@@ -107,15 +127,31 @@ def run(
     """Step until `state.status.done`. The result does not depend on where Python interrupts."""
     if is_traced(solver, state):
         return _advance(solver, state, np.iinfo(np.int32).max)
-    n_steps = first_steps
-    while True:
+    advance = _advance_lean if lean else _advance
+    state = drive(functools.partial(advance, solver), state, progress, first_steps)
+    if progress.is_late and (hurried := solver.hurried()):
+        while not state.status.done:
+            state = advance(hurried, state, first_steps)
+    return state
+
+
+def drive(
+    advance: Callable[[AnyState, int], AnyState], state: AnyState, progress: Progress, n_steps: int = 1
+) -> AnyState:
+    """Call `advance(state, n_steps)` until the state is done or the time is up."""
+    checkpoint = None if progress.is_late else progress.checkpoint
+    state = checkpoint.resume(state) if checkpoint else state
+    status = jax.device_get(state.status)
+    while not (status.done or progress.is_late):
         called = time.perf_counter()
-        state = (_advance_lean if lean else _advance)(solver, state, n_steps)
+        state = advance(state, n_steps)
         status = jax.device_get(state.status)
-        n_steps = int(np.clip(n_steps * SECONDS_PER_CALL / (time.perf_counter() - called), 1, 16 * n_steps))
+        seconds = progress.agree_on_time(time.perf_counter() - called)
+        n_steps = int(np.clip(n_steps * SECONDS_PER_CALL / seconds, 1, 16 * n_steps))
+        if checkpoint:
+            checkpoint.offer(state, is_needed=status.done or progress.is_late)
         progress.report(status)
-        if status.done:
-            return state
+    return state
 
 
 def _take_steps(solver: Solver[AnyState], state: AnyState, n_steps: Array) -> AnyState:
@@ -148,7 +184,11 @@ def in_parallel(jobs: Sequence[Callable[[], Any]], progress: Progress) -> list[A
 
 
 def repeat(
-    advance: Callable[[Any], Any], carry: Any, until: Callable[[Any], Array], inputs: Any = None
+    advance: Callable[[Any], Any],
+    carry: Any,
+    until: Callable[[Any], Array],
+    progress: Progress,
+    inputs: Any = None,
 ) -> Any:
     """The loop around `run`, for solvers that rebuild their problem between rounds.
 
@@ -158,6 +198,8 @@ def repeat(
         return lax.while_loop(lambda carry: ~until(carry), advance, carry)
     while not until(carry):
         carry = advance(carry)
+        if progress.is_late:
+            break
     return carry
 
 

@@ -116,7 +116,7 @@ def _solve_dual(
     start = cast(Solution(guess, 0 * y[0], np.inf, np.inf, np.int32(0), np.False_, np.False_, guess), y.dtype)
     first = _Attempt(start, xp.ones(n_targets, y.dtype), np.int32(0), np.True_)
     return repeat(
-        attempt, first, is_done, (source.kernel, source.rows, source.index, loss, weights, C)
+        attempt, first, is_done, progress, (source.kernel, source.rows, source.index, loss, weights, C)
     ).solution
 
 

@@ -70,6 +70,49 @@ def apply_transpose(A: Array, V: Array) -> Array:
     return (V.T.astype(A.dtype) @ A).T.astype(V.dtype)
 
 
+class Arrow(NamedTuple):
+    """A lower-triangular matrix in which each later block of rows meets only the first columns and its own."""
+
+    corner: Array
+    arms: Array | None = None
+    """blocks × rows × (the corner's columns and then the block's own)."""
+
+    @property
+    def size(self) -> int:
+        return len(self.corner) + (0 if self.arms is None else self.arms[..., 0].size)
+
+    def __call__(self, V: Array) -> Array:
+        if self.arms is None:
+            return apply(self.corner, V)
+        shared, own = jnp.split(V, [len(self.corner)])
+        blocks = (self.arms, own.reshape(*self.arms.shape[:2], -1))
+        rest = lax.map(lambda block: apply(block[0], jnp.vstack([shared, block[1]])), blocks)
+        return jnp.vstack([apply(self.corner, shared), rest.reshape(own.shape)])
+
+    def transposed(self, V: Array) -> Array:
+        if self.arms is None:
+            return apply_transpose(self.corner, V)
+        shared, own = jnp.split(V, [len(self.corner)])
+        blocks = (self.arms, own.reshape(*self.arms.shape[:2], -1))
+        through, rest = jnp.split(
+            lax.map(lambda block: apply_transpose(*block), blocks), [len(shared)], axis=1
+        )
+        return jnp.vstack([apply_transpose(self.corner, shared) + through.sum(0), rest.reshape(own.shape)])
+
+    def solve_transposed(self, V: Array) -> Array:
+        """The reverse of `transposed`, for a matrix with arms. Rows of zeros are padding."""
+        assert self.arms is not None
+
+        def solve(block: tuple[Array, Array]) -> Array:
+            lower = block[0].astype(V.dtype)
+            return solve_triangular(lower + jnp.diag(jnp.diag(lower) == 0), block[1], trans="T", lower=True)
+
+        shared, own = jnp.split(V, [len(self.corner)])
+        rest = lax.map(solve, (self.arms[..., len(shared) :], own.reshape(*self.arms.shape[:2], -1)))
+        through = self.transposed(jnp.vstack([0 * shared, rest.reshape(own.shape)]))[: len(shared)]
+        return jnp.vstack([solve((self.corner, shared - through)), rest.reshape(own.shape)])
+
+
 class Inverse(NamedTuple):
     """The symmetric matrix basisᵀ·diag(gains)·basis. Each right-hand side may have its own gains."""
 

@@ -81,6 +81,9 @@ class JointHinge(PyTree):
             intercept=state.intercept + (is_due & ~done) * drift, status=Status(gap, n_iter, done)
         )
 
+    def hurried(self) -> None:
+        return None
+
     def _choose(self, state: JointState, violations: Array) -> Array:
         """Half the last set, rows on the margin first, and the worst violators."""
         last, length = state.working_set, len(violations)
@@ -141,6 +144,7 @@ def solve_joint_hinge(
         lambda state: check(run(solver, state, settings.progress)),
         check(state),
         lambda state: state.status.done,
+        settings.progress,
     )
     end = on_host(state)
     gap, n_iter, _ = end.status

@@ -31,14 +31,14 @@ class Root(PyTree):
     scale: Array
     v: Array
 
-    def _project(self, x: Array) -> Array:
+    def project(self, x: Array) -> Array:
         return x - self.v * jnp.sum(self.v * x, axis=1, keepdims=True)
 
     def __call__(self, x: Array) -> Array:
-        return self.scale * self._project(x)
+        return self.scale * self.project(x)
 
     def transposed(self, x: Array) -> Array:
-        return self._project(self.scale * x)
+        return self.project(self.scale * x)
 
 
 class System(PyTree):
@@ -117,6 +117,7 @@ def solve_newton(
         advance,
         Iterate(pad(coef, length), intercept, unknown, unknown, unknown, np.int32(0)),
         is_done,
+        settings.progress,
         problem,
     )
     return Solution(

@@ -1,44 +1,69 @@
 """Nyström's features W·k(Z, x), whose inner products are K_xz·K_zz⁻¹·K_zx."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from kernax._arrays import Array, on_host
 from kernax._compile import compiled
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.products import product
 from kernax.matrices.source import Source
-from kernax.solvers.factor import inverse_cholesky
+from kernax.solvers.factor import Arrow, inverse_cholesky
 
 
-@compiled("dtype", "definite")
-def whiten_centers(matrix: KernelMatrix, dtype: jnp.dtype, definite: bool) -> tuple[Array, Array]:
-    """W such that WᵀW inverts K_zz + diag(jitter), and that jitter as a column. It works in `dtype`.
+class Whitening(NamedTuple):
+    whitener: Arrow
+    """W, such that WᵀW inverts K_zz + diag(jitter)."""
+    jitter: Array
 
-    Unless K_zz is known to be `definite`, W keeps to its positive part.
+
+@compiled("dtype", "definite", "block")
+def whiten_centers(matrix: KernelMatrix, dtype: jnp.dtype, definite: bool, block: int | None) -> Whitening:
+    """It works in `dtype`. Unless K_zz is known to be `definite`, W keeps to its positive part.
+
+    With a `block` length, W is approximate: the later blocks of centres are taken to be independent
+    given the first. Then it takes time and memory in proportion to the number of centres.
     """
-    columns = matrix.columns
-    own = matrix.between_columns().astype(dtype).strip(columns.index)
-    own = jnp.where(columns.mask[:, None] & columns.mask, own, 0)
-    # Enough for the factorisation, and to keep W from magnifying the rounding of later blocks.
-    relative = max(2 * len(own) * jnp.finfo(dtype).eps, 20 * jnp.finfo(matrix.dtype).eps)
-    if definite:
-        jitter = jnp.where(jnp.diag(own) > 0, relative * jnp.diag(own), 1)
-        whitener = inverse_cholesky(own + jnp.diag(jitter), columns.size) * columns.mask
-    else:
-        values, vectors = jnp.linalg.eigh(own)
-        jitter = jnp.zeros_like(values)
-        # The weakest directions of an indefinite matrix can have huge features on other rows.
-        floor = jnp.maximum(relative * jnp.abs(own).max(), -1e-6 * values[0])
-        whitener = jnp.where(values > floor, values**-0.5, 0)[:, None] * vectors.T
-    return whitener.astype(matrix.dtype), jitter[:, None]
+    between, columns = matrix.between_columns().astype(dtype), matrix.columns
+
+    def whiten(places: Array) -> tuple[Array, Array]:
+        is_real = columns.mask[places]
+        own = jnp.where(is_real[:, None] & is_real, between.block(*[columns.index[places]] * 2), 0)
+        # Enough for the factorisation, and to keep W from magnifying the rounding of later blocks.
+        relative = max(
+            2 * (2 * block if block else len(own)) * jnp.finfo(dtype).eps, 20 * jnp.finfo(matrix.dtype).eps
+        )
+        if definite:
+            jitter = jnp.where(jnp.diag(own) > 0, relative * jnp.diag(own), 1)
+            whitener = inverse_cholesky(own + jnp.diag(jitter), is_real.sum()) * is_real
+        else:
+            values, vectors = jnp.linalg.eigh(own)
+            jitter = jnp.zeros_like(values)
+            # The weakest directions of an indefinite matrix can have huge features on other rows.
+            floor = jnp.maximum(relative * jnp.abs(own).max(), -1e-6 * values[0])
+            whitener = jnp.where(values > floor, values**-0.5, 0)[:, None] * vectors.T
+        return whitener.astype(matrix.dtype), jitter[:, None]
+
+    shared = jnp.arange(block or len(columns.index))
+    corner, jitter = whiten(shared)
+    if not block:
+        return Whitening(Arrow(corner), jitter)
+
+    def whiten_arm(start: Array) -> tuple[Array, ...]:
+        return tuple(part[block:] for part in whiten(jnp.concatenate([shared, start + shared])))
+
+    arms, jitters = lax.map(whiten_arm, jnp.arange(block, len(columns.index), block))
+    return Whitening(Arrow(corner, arms), jnp.vstack([jitter, jitters.reshape(-1, 1)]))
 
 
 def nystrom_features(source: Source, centers: Array) -> tuple[Array, Array]:
     """The features of every row in use, held whole, and W."""
     matrix = source.matrix(source.widest_dtype, centers)
-    whitener, _ = whiten_centers(matrix, matrix.dtype, is_definite(source))
-    return on_host(product(matrix, on_host(whitener).T))[: source.size], on_host(whitener)
+    whitener = on_host(whiten_centers(matrix, matrix.dtype, is_definite(source), None).whitener.corner)
+    return on_host(product(matrix, whitener.T))[: source.size], whitener[:, : len(centers)]
 
 
 def is_definite(source: Source) -> bool:

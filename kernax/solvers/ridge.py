@@ -121,11 +121,11 @@ def solve_ridge(
         if is_traced(solution):
             return solution._replace(coef=solution.coef[: len(y)])
         # A pseudo-inverse gives the least-squares fit, which is the answer even if it leaves a residual.
-        if method is Method.SPECTRAL:
+        if method is Method.SPECTRAL and solution.n_iter:
             solution = solution._replace(converged=np.isfinite(solution.gap))
         if best is None or solution.converged or not solution.gap >= best.gap:
             best = solution
-        if best.converged or solution.n_iter == max_iter:
+        if best.converged or solution.n_iter == max_iter or progress.is_late:
             break
     assert best is not None
     return best._replace(coef=best.coef[: len(y)])
@@ -183,7 +183,7 @@ def _refine(
         else:
             fitted = on_host(product(precise, coef))
         residual, intercept, objective, gap = on_host(_assess(system, y, coef, fitted, reference))
-        if source.is_traced or gap <= tol or n_iter >= max_iter or not gap < last_gap / 2:
+        if source.is_traced or progress.is_late or gap <= tol or n_iter >= max_iter or not gap < last_gap / 2:
             break
     return Solution(coef, intercept, objective, gap, n_iter, gap <= tol, False)
 

@@ -68,6 +68,10 @@ class Batch(PyTree):
             np.int32(0), np.True_, inner, cache, outcome, Status(numbers[0], numbers[0], np.False_)
         )
 
+    def hurried(self) -> "Batch":
+        """Each problem still gets its check, which gives it an intercept and a gap."""
+        return self.replace(problems=self.problems.replace(max_iter=np.int32(0)))
+
     def step(self, state: BatchState) -> BatchState:
         problem = self.problem(state.current)
         fresh = problem.start(state.outcome.coef[state.current])
@@ -107,6 +111,9 @@ class SideBySide(PyTree):
             jax.tree.map(lambda *parts: namespace(parts).stack(parts), *trees) for trees in (owns, states)
         )
         return cls(batches[0], own), LanesState(lanes, states[0].status)
+
+    def hurried(self) -> "SideBySide":
+        return self.replace(shared=self.shared.hurried())
 
     def step(self, state: LanesState) -> LanesState:
         def advance(own: Any, lane: BatchState) -> BatchState:

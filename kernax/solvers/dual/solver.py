@@ -52,7 +52,7 @@ class DualSolver:
         if self.source.is_traced:
             return outcomes
         coarse = [i for i, (p, o) in enumerate(zip(problems, outcomes, strict=True)) if _is_coarse(p, o)]
-        if coarse and (finer := next(self._matrices, None)):
+        if coarse and not self.options.progress.is_late and (finer := next(self._matrices, None)):
             self._matrix, self._cache = finer, None
             again = [problems[i].starting_at(outcomes[i].coef) for i in coarse]
             for i, outcome in zip(coarse, self._solve_all(again), strict=True):
@@ -62,7 +62,9 @@ class DualSolver:
     def _solve_all(self, problems: Sequence[Problem]) -> list[Outcome]:
         sizes = np.array([len(problem.start) for problem in problems])
         if self._cache is None:
-            room = 0 if self.source.is_traced else min(self.options.cache_bytes, self.source.budget / 2)
+            # A cache would be part of the state, and is far too large to save.
+            may_cache = not (self.source.is_traced or self.options.progress.checkpoint)
+            room = may_cache * min(self.options.cache_bytes, self.source.budget / 2)
             self._matrix, self._cache = prepare_for_reuse(self._matrix, room, sizes)
         # Each length compiles a program, so only far smaller problems get one of their own.
         levels = (np.log(sizes.max() / np.maximum(sizes, min(sizes.max(), 288))) / np.log(4)).astype(int)
@@ -115,6 +117,8 @@ class DualSolver:
         if hardware.is_gpu:  # a lane holds a strip of the matrix, and the rows that make it
             lane_bytes = length * (8 * WHOLE + 16 * self._matrix.row_length)
             return max(min(count, GPU_LANES, self.source.budget // 4 // lane_bytes), 1)
+        if self.options.progress.checkpoint:  # it counts on the runs coming in order
+            return 1
         # Problems of one working set spend most of their time in SMO, which uses a single core.
         return 1 if length > WHOLE else max(min(os.cpu_count() or 1, count // 16), 1)
 

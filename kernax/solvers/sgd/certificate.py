@@ -6,10 +6,10 @@ import jax.numpy as jnp
 
 from kernax._arrays import Array
 from kernax._pytree import PyTree
-from kernax.losses.base import Loss, Tangent
+from kernax.losses.base import JointLoss, Loss, Tangent, bisect
 from kernax.matrices.matrix import rounding
+from kernax.solvers.bases import Basis
 from kernax.solvers.cg import ratio
-from kernax.solvers.sgd.bases import Basis
 
 
 class Function(NamedTuple):
@@ -82,15 +82,21 @@ class Risk(PyTree):
             if basis.norm_needs_values
             else self._gradient(function, memory, mean)
         )
-        scores, blur = values + function.intercept, basis.blur(function.weights)
+        scores, blur, overlap = (
+            values + function.intercept,
+            basis.blur(function.weights),
+            basis.overlap(function.weights),
+        )
         losses = self.loss.per_problem(self.y, scores)
-        penalty = pool(basis.squared_norm(function.weights, values) / 2 - blur)
+        penalty = pool(
+            (basis.squared_norm(function.weights, values) + jnp.sum(function.weights * overlap, 0)) / 2 - blur
+        )
         objective = penalty + jnp.sum(self.cost * losses, axis=0)
 
         # The objective exceeds its lower bound by how far the tangents are from touching the loss,
         slack = jnp.sum(self.cost * (losses - offset + pool(pull * scores)), axis=0)
         # by how far their pulls are from balancing the penalty,
-        imbalance = pool(jnp.abs(basis.squared_norm(gradient, gradient_values)) / 2)
+        imbalance = pool(jnp.abs(basis.squared_norm(gradient + overlap, gradient_values)) / 2)
         # and by what the intercept could gain from pulls that do not cancel.
         imbalance += self.fit_intercept * pool(jnp.abs(total.intercept)) * self.typical_residual
         error = rounding(basis.matrix.entry_error, basis.coefficients(function.weights))
@@ -103,3 +109,35 @@ class Risk(PyTree):
         size = penalty + jnp.sum(self.cost * jnp.minimum(losses, self.outlying_loss), axis=0)
         relative = jnp.where(objective == 0, 0, jnp.where(gap < size, gap / (size - gap), jnp.inf))
         return Answer(function, objective, relative, ratio(imprecision, size)), scores
+
+
+def measure_risk(
+    basis: Basis, loss: Loss, y: Array, cost: Array, fit_intercept: Array
+) -> tuple[Risk, Array, Array]:
+    """The problem with its units, the best constant model, and each row's cost times its pull there."""
+    y = y[basis.matrix.rows.index]
+    constant = fit_intercept * _best_constant(loss, y, cost)
+    losses, pulls = loss.per_problem(y, constant + 0 * y), loss.pool(jnp.abs(loss.pull(y, constant + 0 * y)))
+    # The best constant often sits on a kink, where a row's pull is an accident of rounding.
+    counted = cost * (losses > 1e-9 * jnp.max(losses * (cost > 0), axis=0))
+    pull = ratio(jnp.sum(counted * pulls, 0), counted.sum(0))
+    # A geometric mean, because gross outliers must not set the scale.
+    usual_loss = jnp.exp(
+        ratio(jnp.sum(counted * jnp.log(jnp.where(counted > 0, losses, 1)), 0), counted.sum(0))
+    )
+    residual = ratio(jnp.sum(counted * jnp.minimum(losses, 100 * usual_loss), 0), jnp.sum(counted * pulls, 0))
+    pull, residual = jnp.where(pull > 0, pull, 1), jnp.where(residual > 0, residual, 1)
+    risk = Risk(basis, loss, y, cost, fit_intercept, 10 * usual_loss, pull, residual)
+    return risk, constant, counted * pulls
+
+
+def _best_constant(loss: Loss, y: Array, cost: Array) -> Array:
+    """The middle of the range of constants, within y's own, that minimise the loss."""
+    if isinstance(loss, JointLoss):
+        return jnp.zeros(y.shape[1], y.dtype)
+
+    def is_below(edges: Array) -> Array:
+        low, high = (jnp.sum(cost * loss.pull(y, edge + 0 * y), axis=0) for edge in edges)
+        return jnp.stack([low > 0, high >= 0])
+
+    return bisect(is_below, jnp.stack([y.min(0)] * 2), jnp.stack([y.max(0)] * 2), halvings=40).mean(0)

@@ -4,19 +4,21 @@ The first treats all rows alike. Later ones stiffen only the rows near a bend of
 large C are few, and that cuts the number of epochs several-fold.
 """
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from kernax._arrays import Array, count_rows, on_host, pad, tile_length
 from kernax._compile import compiled
-from kernax.losses.base import JointLoss, Loss, Tangent, bisect
+from kernax.losses.base import JointLoss, Loss, Tangent
+from kernax.solvers.bases import Basis
 from kernax.solvers.cg import ratio
 from kernax.solvers.driver import Settings, Solution, Status, repeat, run
-from kernax.solvers.sgd.bases import Basis
-from kernax.solvers.sgd.certificate import Answer, Function, Memory, Risk
+from kernax.solvers.sgd.certificate import Answer, Function, Memory, Risk, measure_risk
 from kernax.solvers.sgd.steps import Round, SGDState
 
 DEFAULT_TOL = 1e-2
@@ -32,7 +34,6 @@ LEAST_STIFFNESS = 0.03
 MAX_BATCH = 2304
 # A buffer is at least half full, so an epoch has at least half this many batches.
 MIN_BATCHES = 36
-MAX_BLOCK_ENTRIES = 2304 * 4608
 
 
 class Search(NamedTuple):
@@ -69,31 +70,30 @@ def solve_sgd(
         state = run(solver.replace(risk=risk), search.state, settings.progress)
         return search._replace(state=state._replace(optimizer_state=None))
 
-    search = repeat(run_round, search, until=lambda search: search.state.is_finished)
-    solution = on_host(_finish(risk, search.state, tol, max_epochs))
+    state = repeat(run_round, search, lambda search: search.state.is_finished, settings.progress).state
+    if settings.progress.is_late and not state.is_finished:
+        state = state._replace(best=_best_so_far(risk, state))
+    solution = on_host(_finish(risk, state, tol, max_epochs))
     return solution._replace(dual=solution.dual[: len(y)])
+
+
+def batch_length(basis: Basis) -> int:
+    """Each batch reads the preconditioner, so a larger one, or a faster device, needs longer batches."""
+    length = count_rows(basis.matrix.X)
+    stretch = 32 if basis.matrix.hardware.is_gpu else 4 if basis.size > 4608 else 1
+    return tile_length(
+        length, min(length // MIN_BATCHES, MAX_BATCH * stretch * len(basis.matrix.hardware.devices))
+    )
 
 
 @compiled()
 def _start(
     basis: Basis, loss: Loss, y: Array, cost: Array, fit_intercept: Array, init: tuple[Function, Array] | None
 ) -> tuple[Risk, Search]:
-    y = y[basis.matrix.rows.index]
-    constant = fit_intercept * _best_constant(loss, y, cost)
-    losses, pulls = loss.per_problem(y, constant + 0 * y), loss.pool(jnp.abs(loss.pull(y, constant + 0 * y)))
-    # The best constant often sits on a kink, where a row's pull is an accident of rounding.
-    counted = cost * (losses > 1e-9 * jnp.max(losses * (cost > 0), axis=0))
-    pull = ratio(jnp.sum(counted * pulls, 0), counted.sum(0))
-    # A geometric mean, because gross outliers must not set the scale.
-    usual_loss = jnp.exp(
-        ratio(jnp.sum(counted * jnp.log(jnp.where(counted > 0, losses, 1)), 0), counted.sum(0))
-    )
-    residual = ratio(jnp.sum(counted * jnp.minimum(losses, 100 * usual_loss), 0), jnp.sum(counted * pulls, 0))
-    pull, residual = jnp.where(pull > 0, pull, 1), jnp.where(residual > 0, residual, 1)
-    risk = Risk(basis, loss, y, cost, fit_intercept, 10 * usual_loss, pull, residual)
-
+    risk, constant, forces = measure_risk(basis, loss, y, cost, fit_intercept)
+    y, pull = risk.y, risk.typical_pull
     nothing = Function(jnp.zeros((basis.size, y.shape[1]), y.dtype), jnp.zeros_like(constant))
-    empty = Memory(Tangent(jnp.zeros_like(y), jnp.zeros_like(losses)), nothing)
+    empty = Memory(Tangent(jnp.zeros_like(y), jnp.zeros_like(forces)), nothing)
     function, memory = nothing._replace(intercept=constant), empty
     if init is not None:
         (coef, intercept), dual = init
@@ -114,19 +114,7 @@ def _start(
         is_finished=jnp.bool_(False),
         status=Status.initial(y.dtype),
     )
-    return risk.replace(basis=None), Search(state, risk.typical_residual, counted * pulls)
-
-
-def _best_constant(loss: Loss, y: Array, cost: Array) -> Array:
-    """The middle of the range of constants, within y's own, that minimise the loss."""
-    if isinstance(loss, JointLoss):
-        return jnp.zeros(y.shape[1], y.dtype)
-
-    def is_below(edges: Array) -> Array:
-        low, high = (jnp.sum(cost * loss.pull(y, edge + 0 * y), axis=0) for edge in edges)
-        return jnp.stack([low > 0, high >= 0])
-
-    return bisect(is_below, jnp.stack([y.min(0)] * 2), jnp.stack([y.max(0)] * 2), halvings=40).mean(0)
+    return risk.replace(basis=None), Search(state, risk.typical_residual, forces)
 
 
 @compiled("optimizer")
@@ -142,7 +130,6 @@ def _next_round(
     shape, level, reach = _curvatures(risk, search)
     shared_level = jnp.exp(jnp.mean(jnp.log(level)))
     stiffness = PRIMAL_STEP * shared_level * shape * risk.cost[:, 0]
-    batch_length = min(length // MIN_BATCHES, MAX_BATCH, MAX_BLOCK_ENTRIES // risk.basis.size)
     solver = Round(
         risk=risk,
         preconditioner=risk.basis.precondition(stiffness, risk.fit_intercept),
@@ -153,7 +140,7 @@ def _next_round(
         last_epoch=jnp.maximum(2 * epoch, FIRST_ROUND),
         tol=tol,
         max_epochs=max_epochs,
-        batch_length=tile_length(length, batch_length),
+        batch_length=batch_length(risk.basis),
         optimizer=optimizer,
     )
     # The theory allows an overshoot of 1, and since rows at a bound do not move, 2 has proved safe.
@@ -193,6 +180,18 @@ def _curvatures(risk: Risk, search: Search) -> tuple[Array, Array, Array]:
     largest_force = 3 * ratio(jnp.sum(forces**2, 0), forces.sum(0))
     in_use = jnp.where(largest_force > 0, jnp.minimum(largest_force / (risk.cost * level * reach), 1), 1)
     return jnp.max(jnp.maximum(bends / level, LEAST_STIFFNESS) * in_use, axis=1), level, reach
+
+
+@compiled()
+def _best_so_far(risk: Risk, state: SGDState) -> Answer:
+    """The last assessed answer is over an epoch old, so the present average is assessed too."""
+    candidate = risk.freeze(state.average, state.memory, 0.0)
+    values = risk.basis.matrix.product(candidate.coefficients) * risk.basis.matrix.rows.mask[:, None]
+    answer, _ = risk.assess(candidate._replace(values=values), state.memory, 0.0)
+    answer = answer._replace(gap=state.best.gap)  # a lower objective is no farther from the optimum
+    return jax.tree.map(
+        functools.partial(jnp.where, answer.objective < state.best.objective), answer, state.best
+    )
 
 
 @compiled()

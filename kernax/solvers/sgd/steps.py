@@ -11,11 +11,10 @@ from jax import lax
 from kernax._arrays import Array, fixed_noise
 from kernax._pytree import PyTree, static
 from kernax.losses.base import Tangent
-from kernax.matrices.matrix import times
 from kernax.solvers.cg import ratio
 from kernax.solvers.driver import Status
+from kernax.solvers.preconditioners import Preconditioner
 from kernax.solvers.sgd.certificate import Answer, Candidate, Function, Memory, Risk
-from kernax.solvers.sgd.preconditioners import Preconditioner
 
 # The averages forget the poor early iterates: step t has a weight of about t⁴ (Shamir and Zhang, 2013).
 FORGETTING = 5
@@ -73,8 +72,15 @@ class Round(PyTree):
         order = jnp.argsort(jnp.where(jnp.arange(most) < self.n_batches, noise, jnp.inf))
         first = state.n_steps % self.n_batches
         last = jnp.minimum(first + BATCHES_PER_STEP, self.n_batches)
-        state = lax.fori_loop(first, last, lambda turn, state: self._learn_from(state, order[turn]), state)
+        # This costs centres², so the batches of a step share it.
+        overlap = self.risk.basis.overlap(state.current.weights)
+        state = lax.fori_loop(
+            first, last, lambda turn, state: self._learn_from(state, order[turn], overlap), state
+        )
         return lax.cond(state.n_steps % self.n_batches == 0, self._end_epoch, lambda state: state, state)
+
+    def hurried(self) -> None:
+        return None
 
     def _batch(self, number: Array) -> tuple[Array, Array]:
         """One of the equal runs of rows: as positions, with padding out of range, and as real rows."""
@@ -90,26 +96,28 @@ class Round(PyTree):
         leverage = self.stiffness[rows] * self.preconditioner.leverage(rows, probed)
         return 1 / (1 + (self.n_batches - 1) * leverage[:, None])
 
-    def _learn_from(self, state: SGDState, number: Array) -> SGDState:
+    def _learn_from(self, state: SGDState, number: Array, overlap: Array) -> SGDState:
         risk, basis, candidate = self.risk, self.risk.basis, state.candidate
         positions, rows = self._batch(number)
-        block = basis.block(rows)
         columns = [
             basis.coefficients(state.current.weights),
             candidate.coefficients,
             self.preconditioner.probes,
         ]
-        products = times(block, jnp.hstack(columns).astype(block.dtype)).astype(risk.y.dtype)
-        values, candidate_values, probed = jnp.split(
-            products, np.cumsum([c.shape[1] for c in columns[:2]]), axis=1
-        )
-
-        old = Tangent(*(part[rows] for part in state.memory.tangents))
-        dual_step = self.dual_step[rows] * self._step_shares(rows, probed)
-        new = risk.loss.move_tangent(risk.y[rows], values + state.current.intercept, old, dual_step)
         is_first = state.status.n_iter == 0
-        amounts = risk.cost[rows] * (positions == rows)[:, None] * (new.pull - ~is_first * old.pull)
-        change = Function(basis.combine(block, rows, amounts), amounts.sum(0))
+
+        def respond(
+            products: Array, own: tuple[Array, Array, Tangent]
+        ) -> tuple[Array, tuple[Tangent, Array]]:
+            rows, is_real, old = own
+            values, frozen, probed = jnp.split(products, np.cumsum([c.shape[1] for c in columns[:2]]), axis=1)
+            dual_step = self.dual_step[rows] * self._step_shares(rows, probed)
+            new = risk.loss.move_tangent(risk.y[rows], values + state.current.intercept, old, dual_step)
+            return risk.cost[rows] * is_real[:, None] * (new.pull - ~is_first * old.pull), (new, frozen)
+
+        own = (rows, positions == rows, Tangent(*(part[rows] for part in state.memory.tangents)))
+        weights, amounts, (new, candidate_values) = basis.round_trip(rows, jnp.hstack(columns), respond, own)
+        change = Function(weights, amounts.sum(0))
         memory = Memory(
             jax.tree.map(lambda whole, batch: whole.at[positions].set(batch), state.memory.tangents, new),
             jax.tree.map(jnp.add, state.memory.total, change),
@@ -117,7 +125,9 @@ class Round(PyTree):
 
         # As in SAGA, the batch's change stands in for the change that every batch has yet to make.
         expected = jax.tree.map(lambda total, batch: total + self.n_batches * batch, memory.total, change)
-        gradient = self.preconditioner.encode(state.current.weights - expected.weights, -expected.intercept)
+        gradient = self.preconditioner.encode(
+            state.current.weights + overlap - expected.weights, -expected.intercept
+        )
         gradient *= self.primal_step * ~(is_first & self.is_warm)
         unit = self.preconditioner.unit(
             risk.typical_residual * risk.typical_pull * risk.cost.sum(), risk.typical_pull * risk.cost.max()
@@ -161,17 +171,25 @@ class Round(PyTree):
 
     def overshoot(self) -> Array:
         """By how much the preconditioner, being approximate, understates one batch's curvature."""
-        basis, (positions, rows) = self.risk.basis, self._batch(0)
-        block, dtype = basis.block(rows), self.risk.y.dtype
-        shares = self._step_shares(
-            rows, (block @ self.preconditioner.probes.astype(block.dtype)).astype(dtype)
-        )
-        root = jnp.sqrt(self.n_batches * (self.stiffness[rows] * (positions == rows))[:, None] * shares)
+        basis, preconditioner, (positions, rows) = self.risk.basis, self.preconditioner, self._batch(0)
+        zero = jnp.zeros((), self.risk.y.dtype)
+        own = (rows, positions == rows, fixed_noise(len(rows), 1))
 
-        def power_step(_: int, vector: Array) -> Array:
-            amounts = root * ratio(vector, jnp.linalg.norm(vector))
-            encoded = self.preconditioner.encode(basis.combine(block, rows, amounts), amounts.sum(0))
-            weights, intercept = self.preconditioner.decode(encoded)
-            return root * (times(block, basis.coefficients(weights).astype(block.dtype)) + intercept)
+        def power_step(turn: Array, carry: tuple[Function, Array]) -> tuple[Function, Array]:
+            def respond(products: Array, own: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+                rows, is_real, noise = own
+                stiffness = self.n_batches * (self.stiffness[rows] * is_real)[:, None]
+                root = jnp.sqrt(stiffness * self._step_shares(rows, products[:, 1:]))
+                vector = jnp.where(turn == 0, noise, root * (products[:, :1] + carry[0].intercept))
+                return root * vector, vector
 
-        return jnp.linalg.norm(lax.fori_loop(0, 8, power_step, fixed_noise(len(rows), 1).astype(dtype)))
+            columns = jnp.hstack([basis.coefficients(carry[0].weights), preconditioner.probes])
+            weights, amounts, vector = basis.round_trip(rows, columns, respond, own)
+            size = jnp.linalg.norm(vector)
+            return Function(
+                *preconditioner.decode(ratio(preconditioner.encode(weights, amounts.sum(0)), size))
+            ), size
+
+        return lax.fori_loop(
+            0, 8, power_step, (Function(jnp.zeros((basis.size, 1), zero.dtype), zero[None]), zero)
+        )[1]

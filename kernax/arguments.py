@@ -1,0 +1,111 @@
+"""The arguments of `fit`: checked, and turned into a task."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from kernax._arrays import Array, Rows, bucket, cast, count_rows, namespace, on_host, shuffle_runs, take
+from kernax._checks import require, require_non_negative, require_positive
+from kernax.kernels import Kernel
+from kernax.losses import JointLoss, Loss
+from kernax.matrices.products import check_pair, check_rows
+from kernax.matrices.source import FLOAT64, Source, float_dtype
+from kernax.model import Model
+from kernax.solve import should_stream
+from kernax.solvers.driver import Solution
+from kernax.task import ClassColumns, Task
+
+
+class Arguments(NamedTuple):
+    """Those that may be traced."""
+
+    kernel: Kernel
+    loss: Loss
+    X: Rows
+    centers: Rows | None
+    y: Array
+    sample_weight: Array | None
+    C: Array
+    key: Array | None
+    init: Model | None
+    tol: Array | None
+
+    def to_task(self, budget: int, may_stream: bool, is_traced: bool) -> Task:
+        kernel, loss, y, weights, C = on_host((self.kernel, self.loss, self.y, self.sample_weight, self.C))
+        X = check_rows(kernel, "X", self.X)
+        centers = None if self.centers is None else check_pair(kernel, X, self.centers)[1]
+        n_rows = count_rows(X)
+        y, weights = _check_targets(loss, y, n_rows), _check_weights(weights, n_rows)
+        if np.ndim(C):
+            raise ValueError(
+                f"C must be one number, but has shape {np.shape(C)}. To try several, use jax.vmap."
+            )
+        require_positive("C", C)
+        y = y if isinstance(y, ClassColumns) else y.reshape(n_rows, -1) * 1.0
+        is_streamed = may_stream and not is_traced and np.inf > C and should_stream(X, *y.shape, budget)
+        order = _shuffle(self.key, n_rows, is_streamed)
+        y = namespace(y).asarray(y) if is_traced else y
+        y = y[order] if isinstance(y, ClassColumns) else take(y, order)
+        data = cast(
+            (loss, y, take(weights, order), C * 1.0), float_dtype(kernel, X) if is_traced else FLOAT64
+        )
+        source = Source(kernel, X, order, budget, is_traced=is_traced, given_centers=centers)
+        return Task(source, *data, None if centers is None else np.arange(count_rows(centers)), is_streamed)
+
+
+def _check_targets(loss: Loss, y: Array, n_rows: int) -> Array:
+    if not isinstance(loss, Loss):
+        raise TypeError(f"loss must be a kernax.losses.Loss, such as Hinge(), but is {loss!r}.")
+    loss.validate()
+    if y.ndim not in (1, 2) or len(y) != n_rows:
+        raise ValueError(f"y has shape {y.shape}, but needs one entry or row for each of X's {n_rows} rows.")
+    require("y", y, np.isfinite, "finite numbers")
+    if loss.needs_signs:
+        require(f"With {type(loss).__name__}, y", y, lambda y: np.abs(y) == 1, "-1 or +1 (try 2 * y - 1)")
+    if not isinstance(loss, JointLoss):
+        return y
+    if y.ndim == 2:
+        require("Each row's sum of one-hot y", y.sum(1), lambda total: np.isclose(total, 1), "1")
+        return y
+    if namespace(y) is not np:
+        raise ValueError("A traced y does not tell the number of classes. Pass jax.nn.one_hot(y, n_classes).")
+    require("y", y, lambda y: (y >= 0) & (y % 1 == 0), "class numbers from 0")
+    return ClassColumns(y.astype(int), int(y.max()) + 1, 0.0)
+
+
+def _check_weights(sample_weight: Array | None, n_rows: int) -> Array:
+    weights = np.ones(n_rows) if sample_weight is None else sample_weight
+    if weights.shape != (n_rows,):
+        raise ValueError(f"sample_weight has shape {weights.shape}, but X has {n_rows} rows.")
+    require_non_negative("sample_weight", weights)
+    require_positive("The sum of sample_weight", weights.sum())
+    return weights * 1.0
+
+
+def _shuffle(key: Array | None, n_rows: int, in_runs: bool) -> Array:
+    if in_runs:
+        return shuffle_runs(n_rows, 0 if key is None else int(jax.random.bits(key, (), np.uint32)))
+    if key is None:
+        return np.random.default_rng(0).permutation(n_rows)
+    bits = on_host(jax.random.bits(key, (bucket(n_rows),), np.uint32))[:n_rows]
+    return namespace(bits).argsort(bits, stable=True)
+
+
+def warm_start(init: Model | None, task: Task) -> Solution | None:
+    if init is None:
+        return None
+    init = on_host(init)
+    coef = init.coef.reshape(len(init.coef), -1)
+    n_centers = task.source.size if task.centers is None else len(task.centers)
+    if coef.shape[1] != task.y.shape[1] or not (task.is_linear or len(coef) == n_centers):
+        raise ValueError(
+            f"init has {len(coef)} centres and {coef.shape[1]} target(s), "
+            f"but this fit has {n_centers} and {task.y.shape[1]}."
+        )
+    if task.is_linear:
+        coef = init.centers.T @ coef
+    elif task.centers is None:
+        coef = take(coef, task.source.index)
+    coef, intercept = cast((coef, init.intercept.reshape(-1)), task.weights.dtype)
+    return Solution.guess(coef, intercept, coef if task.centers is None and not task.is_linear else None)

@@ -1,0 +1,217 @@
+"""How many centres a fit gets. Left to itself, a model grows until more stop helping on held-out rows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from kernax._arrays import Array, bucket, chunks, on_host, pad, take
+from kernax._compile import compiled
+from kernax.centers import block_length, draw_fairly, preconditioner_bytes
+from kernax.kernels import Linear
+from kernax.losses import Loss, PiecewiseQuadratic
+from kernax.matrices.matrix import KernelMatrix
+from kernax.solve import finish_exactly, has_exact_finish, solve
+from kernax.solvers.driver import Settings, Solution
+from kernax.solvers.nystrom import is_definite
+from kernax.task import Task
+
+# Up to this many rows, all of them are centres. A trace cannot grow, so it never has more.
+FEW_ROWS = 4096
+FIRST_CENTERS = 512
+# Each size compiles its own programs, so the sizes are far apart.
+GROWTH = 4
+MOST_HELD_OUT = 20000
+# Growth ends when it lowers the held-out loss by less than this share.
+WORTHWHILE = 0.01
+# Stochastic steps on m centres cost about as much as the exact solver does on this many times m rows.
+EXACT_ROWS_PER_CENTER = 16
+
+
+class Fitted(NamedTuple):
+    task: Task
+    """With its centres."""
+    solution: Solution
+    limit: str
+    """What decided the number of centres."""
+
+
+def check_n_centers(n_centers: int | str, max_centers: int | None) -> None:
+    for name, value, words in (
+        ("n_centers", n_centers, ("auto", "all")),
+        ("max_centers", max_centers, (None,)),
+    ):
+        is_count = isinstance(value, int | np.integer) and not isinstance(value, bool) and value > 0
+        if not (is_count or value in words):
+            raise ValueError(
+                f"{name} must be {', '.join(map(repr, words))} or a whole number above 0, but is {value!r}."
+            )
+
+
+def _settle_centers(
+    task: Task, solver: str, n_centers: int | str, max_centers: int | None
+) -> tuple[Task, str | None]:
+    """The task with its centres, and what decided their number. That is None if they have yet to be grown."""
+    source = task.source
+    if task.centers is not None:
+        return task, "centers"
+    is_exact = solver == "exact" or (not source.is_traced and np.isinf(task.C))
+    if not isinstance(n_centers, str):
+        count, limit = n_centers, "n_centers"
+    elif n_centers == "all" or task.is_linear or (type(source.kernel) is Linear and not task.is_streamed):
+        count, limit = source.size, "all rows"
+    elif is_exact or source.is_traced or source.size <= FEW_ROWS:
+        count, limit = min(max_centers or source.size, source.size if is_exact else FEW_ROWS), "max_centers"
+    else:
+        return task, None
+    if count >= source.size:
+        return task._replace(is_streamed=task.is_streamed and task.is_linear), "all rows"
+    return task._replace(centers=take(source.index, draw_fairly(task, count))), limit
+
+
+def train(
+    task: Task,
+    solver: str,
+    settings: Settings,
+    optimizer: optax.GradientTransformation | None,
+    n_centers: int | str,
+    max_centers: int | None,
+    warm_start: Callable[[Task], Solution | None],
+) -> Fitted:
+    """Choose the centres and fit. `warm_start` gives a starting point once the centres are known."""
+    task, limit = _settle_centers(task, solver, n_centers, max_centers)
+    if limit is None:
+        return _grow(task, settings, optimizer, max_centers)
+    return Fitted(task, solve(task, solver, settings, optimizer, warm_start(task)), limit)
+
+
+def _grow(
+    task: Task, settings: Settings, optimizer: optax.GradientTransformation | None, max_centers: int | None
+) -> Fitted:
+    source, n_rows = task.source, task.source.size
+    most, limit = _most_centers(task, max_centers)
+    is_quick = (
+        isinstance(task.loss, PiecewiseQuadratic) and not optimizer and has_exact_finish(task, settings)
+    )
+
+    def is_time_for_all_rows(count: int) -> bool:
+        if task.is_streamed or (max_centers or n_rows) < n_rows:
+            return False
+        return (
+            count * EXACT_ROWS_PER_CENTER >= n_rows * task.y.shape[1]
+            if is_quick and count < n_rows / 2
+            else 2 * count >= n_rows and limit == "all rows"
+        )
+
+    def on_all_rows(last: Solution | None) -> Fitted:
+        start = last and last._replace(coef=last.dual)
+        solution = (
+            finish_exactly(task, settings, start) if is_quick else solve(task, "sgd", settings, optimizer)
+        )
+        if last and settings.progress.is_late and not solution.objective < last.objective:
+            return Fitted(stage, last, "max_time")
+        return Fitted(task, solution, "all rows")
+
+    if is_time_for_all_rows(FIRST_CENTERS * GROWTH):
+        return on_all_rows(None)
+    held_out = _hold_out(task)
+    weights = task.weights.copy()
+    weights[held_out] = 0
+    stage = task._replace(weights=weights)
+    drawn = draw_fairly(stage, min(FIRST_CENTERS, most))
+    start, stages = None, []
+    while True:
+        stage = stage._replace(centers=source.index[drawn])
+        solution = solve(stage, "sgd", settings, optimizer, start)
+        if not np.isfinite(solution.objective):
+            return Fitted(stage, solution, limit)
+        if not stages:
+            constant = solution._replace(coef=0 * solution.coef, intercept=_typical_score(stage, solution))
+            stages.append((stage, solution, _losses(stage, constant, held_out)))
+        stages.append((stage, solution, _losses(stage, solution, held_out)))
+        count = min(GROWTH * len(drawn), most, np.count_nonzero(weights))
+        if settings.progress.is_late or _has_levelled(
+            [losses for *_, losses in stages], task.weights[held_out]
+        ):
+            limit = "max_time" if settings.progress.is_late else "held-out loss"
+            stage, solution, _ = min(stages[-2:], key=lambda found: found[2] @ task.weights[held_out])
+            break
+        if is_time_for_all_rows(GROWTH * len(drawn)):
+            return on_all_rows(solution)
+        if count == len(drawn):
+            break
+        drawn = np.concatenate([drawn, _draw_more(stage, solution, drawn, count - len(drawn))])
+        start = solution._replace(coef=pad(solution.coef, len(drawn)))
+    if not settings.progress.is_late:
+        stage = stage._replace(weights=task.weights)
+        solution = solve(stage, "sgd", settings, optimizer, solution)
+    return Fitted(stage, solution, limit)
+
+
+def _most_centers(task: Task, max_centers: int | None) -> tuple[int, str]:
+    budget, definite = task.source.budget, is_definite(task.source)
+    most = min(max_centers or task.source.size, task.source.size)
+    limit = "max_centers" if most < task.source.size else "all rows"
+    while most > 64 and preconditioner_bytes(most, block_length(most, budget) if definite else None) > budget:
+        most, limit = 1 << (most - 1).bit_length() - 1, "memory_budget"
+    return most, limit
+
+
+def _hold_out(task: Task) -> np.ndarray:
+    """The last rows, and a few of each class, but never more than half of a class."""
+    count = min(task.source.size // 10, MOST_HELD_OUT)
+    rows, classes = draw_fairly(task, count, np.arange(task.source.size)[::-1]), task.classes
+    if classes is None:
+        return rows
+    rows = rows[np.argsort(classes[rows], kind="stable")]
+    own = classes[rows]
+    return rows[np.arange(len(rows)) - np.searchsorted(own, own) < np.bincount(classes)[own] // 2]
+
+
+def _has_levelled(losses: list[np.ndarray], weights: np.ndarray) -> bool:
+    """Whether the last growth gained little, given each held-out row's loss from the constant model on."""
+    if len(losses) < 3:
+        return False
+    share = weights / weights.sum()
+    gains = losses[-2] - losses[-1]
+    gain, error = share @ gains, np.linalg.norm(share * (gains - share @ gains))
+    # With a narrow kernel the first centres reach few rows, and each growth gains more than the last.
+    if gain > max(share @ (losses[-3] - losses[-2]), 2 * error):
+        return False
+    return gain + error <= WORTHWHILE * max(share @ losses[-1], share @ losses[0] / 20)
+
+
+def _typical_score(task: Task, solution: Solution) -> Array:
+    return np.asarray(task.y[:1000]).mean(0) if task.classes is None else 0 * solution.intercept
+
+
+def _draw_more(task: Task, solution: Solution, drawn: np.ndarray, count: int) -> np.ndarray:
+    """New centres, mostly where the model still pulls, since the exact model has its centres there."""
+    pool = np.setdiff1d(np.arange(min(task.source.size, 16 * count + len(drawn))), drawn)
+    pulls = task.weights[pool] * _losses(task, solution, pool, of_pull=True)
+    odds = np.minimum(pulls, 3 * pulls.mean() + np.quantile(pulls, 0.99)) + (pulls.mean() or 1) / 10
+    order = pool[np.argsort(np.random.default_rng(0).exponential(size=len(pool)) / odds)]
+    return draw_fairly(task, count, order)
+
+
+def _losses(task: Task, solution: Solution, rows: np.ndarray, of_pull: bool = False) -> np.ndarray:
+    """Each row's loss or, instead, the size of its pull."""
+    dtype, found = task.source.dtype_for(solution.coef, 1e-2 * np.asarray(task.y[:1000]).std()), []
+    for part in chunks(len(rows), task.y.shape[1], 2**22):
+        matrix = task.source.select(rows[part]).matrix(dtype, task.centers)
+        y, coef = (
+            pad(np.asarray(task.y[rows[part]]), bucket(matrix.n_rows)),
+            pad(solution.coef, len(matrix.columns.index)),
+        )
+        found.append(
+            on_host(_score(matrix, task.loss, y, coef, solution.intercept))[of_pull][: matrix.n_rows]
+        )
+    return np.concatenate(found)
+
+
+@compiled()
+def _score(matrix: KernelMatrix, loss: Loss, y: Array, coef: Array, intercept: Array) -> tuple[Array, Array]:
+    scores = matrix.product(coef) + intercept
+    return loss.per_problem(y, scores).sum(1), jnp.abs(loss.pull(y, scores)).sum(1)

@@ -1,0 +1,175 @@
+"""The linear system behind a gradient, when every row is a centre.
+
+With the loss's Hessian written SSᵀ, it finds g = S·x and β such that
+
+    x + Sᵀ(K·g + β) = Sᵀ·coef_bar,    Σ_i g_i = intercept_bar.
+
+Only the rows where S is not zero take part. For a support vector machine, those are the free ones.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kernax._arrays import Array, bucket, count_rows, on_host, take
+from kernax._compile import compiled, is_traced
+from kernax._pytree import PyTree
+from kernax.matrices.matrix import KernelMatrix, Selection
+from kernax.solvers.cg import ConjugateGradients, ratio
+from kernax.solvers.driver import Progress, run
+from kernax.solvers.factor import apply, apply_transpose, inverse_cholesky
+from kernax.solvers.newton import Root
+
+# This many rows are factored exactly. A trace cannot see how many are free, and pays for them all.
+LEADING_ROWS, TRACED_LEADING_ROWS = 4608, 2304
+MAX_ITER = 1000
+
+
+class Adjoint(NamedTuple):
+    push: Array
+    """g."""
+    shift: Array
+    """β."""
+    converged: Array
+
+
+class _System(PyTree):
+    """x ↦ x + SᵀKS·x, among the x that leave each column's sum unchanged."""
+
+    matrix: KernelMatrix
+    root: Root
+    sum_inverse: Array
+    """The pseudo-inverse of Σ_i S_i·S_iᵀ, or zeros without an intercept."""
+
+    def with_sums(self, sums: Array) -> Array:
+        """The least x for which S·x adds up to `sums`."""
+        return self.root.transposed(self.sum_inverse @ sums)
+
+    def project(self, x: Array) -> Array:
+        return self.root.project(x) - self.with_sums(self.root(x).sum(0))
+
+    def unprojected(self, x: Array) -> Array:
+        return x + self.root.transposed(self.matrix.product(self.root(x)))
+
+    def __call__(self, x: Array) -> Array:
+        return self.project(self.unprojected(x))
+
+
+class _LeadingInverse(PyTree):
+    """Block elimination that is exact on the leading rows, and takes the remainder to be diagonal."""
+
+    system: _System
+    whiteners: Array
+    """One inverse Cholesky factor for each column of the root."""
+    diagonal: Array
+
+    def __call__(self, x: Array) -> Array:
+        matrix, scale, n_leading = self.system.matrix, self.system.root.scale, self.whiteners.shape[1]
+
+        def solve(V: Array) -> Array:
+            columns = V.T.reshape(len(self.whiteners), -1, n_leading).swapaxes(1, 2)
+            solved = lax.map(lambda pair: apply_transpose(pair[0], apply(*pair)), (self.whiteners, columns))
+            return solved.swapaxes(1, 2).reshape(-1, n_leading).T
+
+        solved = solve(x[:n_leading])
+        if len(x) == n_leading:
+            return self.system.project(solved)
+        n_rest = jnp.maximum(matrix.n_rows - n_leading, 0)
+        leading = Selection(matrix.rows.index[:n_leading], jnp.where(n_rest > 0, n_leading, 0))
+        rest, (first, later) = Selection(matrix.rows.index[n_leading:], n_rest), jnp.split(scale, [n_leading])
+        remainder = (x[n_leading:] - later * matrix.product(first * solved, rest, leading)) / self.diagonal
+        solved -= solve(first * matrix.product(later * remainder, leading, rest))
+        return self.system.project(jnp.vstack([solved, remainder]))
+
+
+def solve_adjoint(
+    matrix: KernelMatrix,
+    root: Root,
+    coef_bar: Array,
+    intercept_bar: Array,
+    fit_intercept: bool,
+    is_joint: bool,
+    tol: float,
+    budget: int,
+) -> Adjoint:
+    """`root` and `coef_bar` are padded like the matrix. A `root` of one column serves every column."""
+    length, n_leading = count_rows(matrix.X), TRACED_LEADING_ROWS
+    if not is_traced(matrix, root):
+        length, n_leading = bucket(np.count_nonzero(root.scale.any(1))), LEADING_ROWS
+    while n_leading > 72 and (root.scale.shape[1] + 4) * 8 * n_leading**2 > budget / 2:
+        n_leading //= 2
+    system, inverse, free, start, rhs, reference = _set_up(
+        matrix, root, coef_bar, intercept_bar, fit_intercept, length, min(length, n_leading), is_joint
+    )
+    solver = ConjugateGradients(system, inverse.replace(system=system), reference, tol, MAX_ITER, is_joint)
+    state = run(solver, solver.start(on_host(rhs)), Progress(False))
+    push, shift = _finish(
+        system,
+        free,
+        start + state.solution if is_traced(state) else on_host(start) + on_host(state.solution),
+        coef_bar,
+    )
+    return on_host(Adjoint(push, shift, state.status.gap <= tol))
+
+
+@compiled("length", "n_leading", "is_joint")
+def _set_up(
+    matrix: KernelMatrix,
+    root: Root,
+    coef_bar: Array,
+    intercept_bar: Array,
+    fit_intercept: Array,
+    length: int,
+    n_leading: int,
+    is_joint: bool,
+) -> tuple:
+    free = Selection.where(root.scale.any(1), length)
+    rows, size = matrix.fetch(free.index), jnp.maximum(free.size, 1)
+    matrix = matrix.replace(X=rows, Z=rows, n_rows=size, n_columns=size)
+    root = Root(root.scale[free.index] * free.mask[:, None], root.v[free.index] * free.mask[:, None])
+    totals = jnp.broadcast_to(jnp.sum(root.scale**2, 0), intercept_bar.shape)
+    if is_joint:
+        along = root.scale * root.v
+        sum_inverse = jnp.linalg.pinv(
+            jnp.diag(totals) - along.T @ along, hermitian=True, rtol=1e3 * jnp.finfo(totals.dtype).eps
+        )
+    else:
+        sum_inverse = jnp.diag(ratio(1, totals))
+    system = _System(matrix, root, fit_intercept * sum_inverse)
+    block = (
+        matrix.strip(matrix.rows.index)
+        if length == n_leading
+        else matrix.block(*[matrix.rows.index[:n_leading]] * 2)
+    )
+
+    def whiten(scale: Array) -> Array:
+        return inverse_cholesky(
+            jnp.eye(n_leading, dtype=block.dtype) + scale[:, None] * block * scale,
+            jnp.minimum(size, n_leading),
+        )
+
+    whiteners = lax.map(whiten, root.scale[:n_leading].T)
+    # The last pivots show how much of a row the leading ones leave unexplained.
+    last = slice(3 * n_leading // 4, n_leading)
+    pivots = jnp.diagonal(whiteners, axis1=1, axis2=2)[:, last] ** -2
+    unexplained = jnp.maximum(ratio(jnp.sum(pivots - 1, 1), jnp.sum(root.scale[last] ** 2, 0)), 0)
+    inverse = _LeadingInverse(None, whiteners, 1 + root.scale[n_leading:] ** 2 * unexplained)
+    start = system.with_sums(intercept_bar)
+    rhs = root.transposed(take(coef_bar, free.index)) - system.unprojected(start)
+    return (
+        system,
+        inverse,
+        free,
+        start,
+        system.project(rhs),
+        jnp.linalg.norm(rhs, axis=None if is_joint else 0),
+    )
+
+
+@compiled()
+def _finish(system: _System, free: Selection, x: Array, coef_bar: Array) -> tuple[Array, Array]:
+    remainder = system.root.transposed(take(coef_bar, free.index)) - system.unprojected(x)
+    push = jnp.zeros_like(coef_bar).at[free.index].add(system.root(x))
+    return push, system.sum_inverse @ system.root(remainder).sum(0)

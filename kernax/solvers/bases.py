@@ -1,0 +1,179 @@
+"""The three ways in which a solver holds a function: by features, by centres or by all the rows."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import lax
+
+from kernax._arrays import Array, count_rows
+from kernax._pytree import PyTree, static
+from kernax.kernels import Kernel
+from kernax.matrices.matrix import KernelMatrix, Selection
+from kernax.solvers.cg import ratio
+from kernax.solvers.factor import Arrow
+from kernax.solvers.nystrom import Whitening, whiten_centers
+from kernax.solvers.preconditioners import Preconditioner, Sampled, Spectral, importance_sample, inverse_root
+
+
+class Basis(PyTree):
+    """A function is `weights`, and its values are `matrix` times `coefficients(weights)`."""
+
+    matrix: KernelMatrix
+
+    norm_needs_values: ClassVar[bool] = False
+
+    @property
+    def size(self) -> int:
+        return count_rows(self.matrix.Z)
+
+    def coefficients(self, weights: Array) -> Array:
+        return weights
+
+    def weights(self, coef: Array, cost: Array, fit_intercept: Array) -> Array:
+        """The reverse of `coefficients`, for a warm start."""
+        return coef
+
+    def project(self, sums: Array) -> Array:
+        """The transpose of `coefficients`."""
+        return sums
+
+    def round_trip(
+        self, rows: Array, V: Array, respond: Callable[[Array, Any], tuple[Array, Any]], per_row: Any
+    ) -> tuple[Array, Array, Any]:
+        """The matrix's `round_trip`: the weights of Σ_i amounts_i·k(x_i, ·), the amounts, and the notes."""
+
+        def keeping_amounts(values: Array, own: Any) -> tuple[Array, Any]:
+            amounts, notes = respond(values, own)
+            return amounts, (amounts, notes)
+
+        sums, (amounts, notes) = self.matrix.round_trip(rows, V, keeping_amounts, per_row)
+        return self.project(sums), amounts, notes
+
+    def overlap(self, weights: Array) -> Array:
+        """The gradient of ½‖f‖², less `weights`. It is zero if the basis is orthonormal."""
+        return jnp.zeros_like(weights)
+
+    def squared_norm(self, weights: Array, values: Array) -> Array:
+        """‖f‖² for each column, apart from the `overlap`, given f's values on all the rows."""
+        return jnp.sum(weights**2, axis=0)
+
+    def blur(self, weights: Array) -> Array:
+        """For each column, what jitter has added to ½‖f‖²."""
+        return jnp.zeros_like(weights[0])
+
+    def precondition(self, stiffness: Array, fit_intercept: Array) -> Preconditioner:
+        raise NotImplementedError
+
+
+class _OwnFeatures(Kernel):
+    def __call__(self, X: Array, Z: Array) -> Array:
+        return X[:, Z]
+
+
+class Features(Basis):
+    """The linear kernel: one weight for each column of X."""
+
+    @classmethod
+    def of(cls, matrix: KernelMatrix) -> "Features":
+        columns = jnp.arange(matrix.X.shape[1], dtype=jnp.int32)
+        return cls(matrix.replace(kernel=_OwnFeatures(), Z=columns, n_columns=len(columns)))
+
+    def precondition(self, stiffness: Array, fit_intercept: Array) -> Preconditioner:
+        sample, stands_for = importance_sample(stiffness, max(4 * self.size, 18432))
+        root, mean = inverse_root(self.matrix.strip(sample).T, stands_for, fit_intercept)
+        return Sampled.of(Arrow(root), mean, self.coefficients)
+
+
+class Centers(Basis):
+    """Nyström's features W·k(Z, x), in which the penalty is ‖weights‖², or near it if W is in blocks."""
+
+    whitening: Whitening
+
+    @classmethod
+    def of(cls, matrix: KernelMatrix, dtype: jnp.dtype, definite: bool, block: int | None) -> "Centers":
+        return cls(matrix, whiten_centers(matrix, dtype, definite, block))
+
+    def coefficients(self, weights: Array) -> Array:
+        return self.whitening.whitener.transposed(weights)
+
+    def project(self, sums: Array) -> Array:
+        return self.whitening.whitener(sums)
+
+    def _penalty_gradient(self, coef: Array) -> Array:
+        return self.project(self.matrix.between_columns().product(coef) + self.whitening.jitter * coef)
+
+    def weights(self, coef: Array, cost: Array, fit_intercept: Array) -> Array:
+        whitener = self.whitening.whitener
+        return self._penalty_gradient(coef) if whitener.arms is None else whitener.solve_transposed(coef)
+
+    def overlap(self, weights: Array) -> Array:
+        if self.whitening.whitener.arms is None:
+            return super().overlap(weights)
+        return self._penalty_gradient(self.coefficients(weights)) - weights
+
+    def blur(self, weights: Array) -> Array:
+        return jnp.sum(self.whitening.jitter * self.coefficients(weights) ** 2, axis=0) / 2
+
+    def precondition(self, stiffness: Array, fit_intercept: Array) -> Preconditioner:
+        matrix, (corner, arms) = self.matrix, self.whitening.whitener
+        # A sample misses some centres' neighbourhoods altogether, so the centres fill those in.
+        # At full weight they would stiffen too much.
+        filler = stiffness.sum() / matrix.n_columns / 5
+
+        def factor(places: Array, whitener: Array, sample: Array, stands_for: Array) -> tuple[Array, Array]:
+            columns = matrix.columns.index[places]
+            blocks = [matrix.block(sample, columns), matrix.between_columns().block(columns, columns)]
+            stands_for = jnp.concatenate([stands_for, filler * (places < matrix.n_columns)])
+            return inverse_root(whitener @ jnp.vstack(blocks).T, stands_for, fit_intercept)
+
+        # A larger sample saves epochs, which are worth more the more rows there are.
+        shared, width = jnp.arange(len(corner)), len(corner)
+        sample_size = max(min(len(stiffness) // 48, 4 * width), 2 * width, 4608)
+        root, mean = factor(shared, corner, *importance_sample(stiffness, sample_size))
+        if arms is None:
+            return Sampled.of(Arrow(root), mean, self.coefficients)
+        pool, pool_stiffness = importance_sample(stiffness, 4 * self.size)
+
+        def factor_arm(number_and_arm: tuple[Array, Array]) -> tuple[Array, Array]:
+            number, arm = number_and_arm
+            own = (number + 1) * width + shared
+            columns = Selection(matrix.columns.index[own], width)
+            ones = jnp.ones((width, 1), stiffness.dtype)
+            nearness = jnp.abs(matrix.product(ones, Selection(pool, len(pool)), columns)[:, 0])
+            # Most of the sample comes from near the block, and the rest pins down the shared features.
+            bias = 0.25 + ratio(nearness, jnp.average(nearness, weights=pool_stiffness))
+            drawn, stands_for = importance_sample(pool_stiffness * bias, 6 * width)
+            whitener = jnp.vstack([jnp.pad(corner, ((0, 0), (0, width))), arm])
+            root, mean = factor(
+                jnp.concatenate([shared, own]), whitener, pool[drawn], stands_for / bias[drawn]
+            )
+            return root[-width:], mean[-width:]
+
+        roots, means = lax.map(factor_arm, (jnp.arange(len(arms)), arms))
+        return Sampled.of(Arrow(root, roots), jnp.vstack([mean, means.reshape(-1, 1)]), self.coefficients)
+
+
+class AllRows(Basis):
+    """One coefficient for each row, which by the representer theorem loses nothing."""
+
+    rank: int = static()
+
+    norm_needs_values: ClassVar[bool] = True
+
+    def weights(self, coef: Array, cost: Array, fit_intercept: Array) -> Array:
+        # Steps keep the weights on rows that have a cost and, with an intercept, keep their sum.
+        coef *= cost > 0
+        return coef - fit_intercept * cost / cost.sum() * coef.sum(0)
+
+    def round_trip(
+        self, rows: Array, V: Array, respond: Callable[[Array, Any], tuple[Array, Any]], per_row: Any
+    ) -> tuple[Array, Array, Any]:
+        _, amounts, notes = super().round_trip(rows, V, respond, per_row)
+        return jnp.zeros((self.size, amounts.shape[1]), amounts.dtype).at[rows].add(amounts), amounts, notes
+
+    def squared_norm(self, weights: Array, values: Array) -> Array:
+        return jnp.sum(weights * values, axis=0)
+
+    def precondition(self, stiffness: Array, fit_intercept: Array) -> Preconditioner:
+        return Spectral.build(self.matrix, stiffness, fit_intercept, self.rank)

@@ -1,0 +1,129 @@
+"""Linear systems in the Hessian of ½‖f‖² + ½ Σ_i ‖S_iᵀ f(x_i)‖², on features or centres.
+
+With the squared loss this is Falkon (Rudi, Carratino and Rosasco, 2017): ridge on centres by conjugate
+gradients, preconditioned from a sample of the rows.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from kernax._arrays import Array, count_rows, namespace, on_host, pad, tile_length
+from kernax._compile import compiled
+from kernax._pytree import PyTree
+from kernax.matrices.matrix import rounding, split, walk
+from kernax.solvers.bases import Basis
+from kernax.solvers.cg import ConjugateGradients, ratio
+from kernax.solvers.driver import Progress, Settings, Solution, run
+from kernax.solvers.newton import Root
+from kernax.solvers.preconditioners import Preconditioner
+
+# In preconditioned coordinates the residual is about the error of the predictions, over y's spread.
+DEFAULT_TOL = 1e-4
+MAX_ITER = 1000
+# What float32's jitter and rounding may add to the objective.
+ALLOWED_BLUR = 1e-3
+
+
+def sweep(
+    basis: Basis, coef: Array, respond: Callable[[Array, Any], Array], per_row: Any
+) -> tuple[Array, Array]:
+    """A round trip over every row: the weights and the intercept of Σ_i amounts_i·(k(x_i, ·) + 1)."""
+    matrix = basis.matrix
+    height = tile_length(count_rows(matrix.X), 294912 if matrix.hardware.is_gpu else 9216)
+
+    def add_tile(total: Array, tile: tuple[Array, Any]) -> Array:
+        sums, amounts = matrix.round_trip(tile[0], coef, lambda *own: (respond(*own),) * 2, tile[1])
+        return total + jnp.vstack([amounts.sum(0), sums])
+
+    tiles = split((matrix.rows.index, per_row), height)
+    total, _ = walk(add_tile, jnp.zeros((len(coef) + 1, coef.shape[1]), coef.dtype), tiles, matrix.n_rows)
+    return basis.project(total[1:]), total[0]
+
+
+class Hessian(PyTree):
+    """The Hessian in the preconditioner's coordinates, where it is near the identity."""
+
+    basis: Basis
+    root: Root
+    preconditioner: Preconditioner
+
+    @classmethod
+    def of(cls, basis: Basis, root: Root, fit_intercept: bool) -> "Hessian":
+        return cls(basis, root, _precondition(basis, root, np.array(fit_intercept, root.scale.dtype)))
+
+    def __call__(self, x: Array) -> Array:
+        weights, intercept = self.preconditioner.decode(x)
+        pushed, total = sweep(
+            self.basis,
+            self.basis.coefficients(weights),
+            lambda values, root: root(root.transposed(values + intercept)),
+            self.root,
+        )
+        return self.preconditioner.encode(weights + self.basis.overlap(weights) + pushed, total)
+
+    def solve(self, rhs: Array, tol: Array, max_iter: int, progress: Progress, is_joint: bool = False) -> Any:
+        """The final state of conjugate gradients on an encoded right-hand side."""
+        rhs = on_host(rhs)
+        reference = namespace(rhs).linalg.norm(rhs, axis=None if is_joint else 0)
+        solver = ConjugateGradients(self, _Unchanged(), reference, tol, max_iter, is_joint)
+        return run(solver, solver.start(rhs), progress)
+
+
+class _Unchanged(PyTree):
+    def __call__(self, x: Array) -> Array:
+        return x
+
+
+@compiled()
+def _precondition(basis: Basis, root: Root, fit_intercept: Array) -> Preconditioner:
+    return basis.precondition(jnp.max(root.scale**2 * (1 - root.v**2), axis=1), fit_intercept)
+
+
+def solve_basis_ridge(basis: Basis, y: Array, cost: Array, settings: Settings) -> Solution:
+    """The squared loss. `cost` has one column, or one for each target. The coefficients are padded."""
+    length, tol, xp = count_rows(basis.matrix.X), settings.tol or DEFAULT_TOL, namespace(y, cost)
+    # The intercept takes up the mean, which must not count towards the tolerance.
+    mean = settings.fit_intercept * xp.sum(cost * y, 0) / xp.sum(cost, 0)
+    scale = pad(xp.sqrt(cost), length)
+    hessian, centred = (
+        Hessian.of(basis, Root(scale, 0 * scale), settings.fit_intercept),
+        pad(y - mean, length),
+    )
+    rhs = _right_side(hessian, centred)
+    state = hessian.solve(rhs, tol / 2, settings.max_iter or MAX_ITER, settings.progress)
+    solution = on_host(_assess(hessian, centred, rhs, state.solution, tol))
+    n_iter = on_host(state.status.n_iter)
+    return solution._replace(intercept=solution.intercept + mean, n_iter=n_iter, dual=solution.dual[: len(y)])
+
+
+@compiled()
+def _right_side(hessian: Hessian, y: Array) -> Array:
+    nothing = jnp.zeros((hessian.basis.size, y.shape[1]), y.dtype)
+    forces = hessian.root.scale**2 * y
+    return hessian.preconditioner.encode(*sweep(hessian.basis, nothing, lambda _, own: own, forces))
+
+
+@compiled()
+def _assess(hessian: Hessian, y: Array, rhs: Array, x: Array, tol: Array) -> Solution:
+    basis, cost = hessian.basis, hessian.root.scale**2
+    weights, intercept = hessian.preconditioner.decode(x)
+    coef, blur = basis.coefficients(weights), basis.blur(weights)
+    misfit = jnp.where(cost > 0, y - basis.matrix.product(coef) - intercept, 0)
+    penalty = jnp.sum(weights * (weights + basis.overlap(weights)), 0) / 2 - blur
+    objective = penalty + jnp.sum(cost * misfit**2, 0) / 2
+    gap = ratio(jnp.linalg.norm(rhs - hessian(x), axis=0), jnp.linalg.norm(rhs, axis=0)).max()
+    noise = rounding(basis.matrix.entry_error, coef) ** 2 * cost.sum(0) / 2
+    is_coarse = (blur + noise > ALLOWED_BLUR * objective).any() & (basis.matrix.dtype == np.float32)
+    return Solution(
+        coef,
+        intercept,
+        objective.sum(),
+        gap,
+        0,
+        (gap <= tol) & ~is_coarse,
+        (gap > tol) | is_coarse,
+        cost * misfit,
+    )
