@@ -32,7 +32,7 @@ from kernax.solvers.ridge import DIRECT_ROWS, solve_ridge
 from kernax.task import Task
 
 # Stochastic steps leave rows near a kink, not on it, so kinks are rounded over this share of a typical residual.
-SMOOTHING = 0.05
+SMOOTHING = 0.15
 # A hard margin is a soft one with this C.
 LARGEST_C = 1e18
 

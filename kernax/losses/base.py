@@ -165,16 +165,14 @@ class PiecewiseQuadratic(Loss):
     def linearize(self, y: Array, f: Array, pull: Array, smoothing: Smoothing) -> Linearization:
         lower, upper, epsilon, ridge = self.dual_form(y)
         give = ridge if smoothing is None else jnp.maximum(ridge, smoothing[0] / smoothing[1])
-        if smoothing is not None:
-            pull = lax.stop_gradient(self.move_tangent(y, f, Tangent(pull, pull), 1 / give).pull)
+        near = pull if smoothing is None else self.move_tangent(y, f, Tangent(pull, pull), 1 / give).pull
         # A pull has been through a product with its row's cost and back, so it may miss its bound slightly.
-        is_high, is_low = (
-            pull >= upper * (1 - 1e-6 * jnp.sign(upper)),
-            pull <= lower * (1 - 1e-6 * jnp.sign(lower)),
-        )
-        is_free = ~(is_high | is_low) & ((pull != 0) | (epsilon == 0))
-        held = jnp.where(is_high, upper, jnp.where(is_low, lower, pull))
-        aim = y - epsilon * lax.stop_gradient(jnp.sign(jnp.where(pull == 0, y - f, pull)))
+        is_high = near >= upper * (1 - 1e-6 * jnp.sign(upper))
+        is_low = near <= lower * (1 + 1e-6 * jnp.sign(lower))
+        is_free = ~(is_high | is_low) & ((near != 0) | (epsilon == 0))
+        bound = jnp.where(is_high, upper, jnp.where(is_low, lower, 0))
+        held = pull + (bound - lax.stop_gradient(bound))
+        aim = y - epsilon * lax.stop_gradient(jnp.sign(jnp.where(near == 0, y - f, near)))
         value = held * (aim - f - ridge * held / 2)
-        curvature = jnp.where(is_free, 1 / lax.stop_gradient(give + 0 * f), 0)
+        curvature = jnp.where(is_free, jnp.reciprocal(lax.stop_gradient(give * 1.0)), 0)
         return Linearization(held, aim - ridge * pull, value, curvature, jnp.zeros_like(f))

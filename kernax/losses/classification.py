@@ -91,10 +91,13 @@ class MulticlassHinge(JointLoss):
 
     def linearize(self, y: Array, f: Array, pull: Array, smoothing: Smoothing) -> Linearization:
         step = jnp.inf if smoothing is None else smoothing[1] / smoothing[0]
-        if smoothing is not None:
-            pull = jax.lax.stop_gradient(self.move_tangent(y, f, Tangent(pull, pull), step).pull)
+        near = (
+            pull
+            if smoothing is None
+            else self.move_tangent(*jax.lax.stop_gradient((y, f)), Tangent(pull, pull), step).pull
+        )
         # The classes that share a row's maximum stay level with each other.
-        is_tied = pull < y * (1 - 1e-6)
+        is_tied = near < y * (1 - 1e-6)
         is_tied &= self.pool(is_tied) > 1
         v = is_tied / jnp.sqrt(jnp.maximum(self.pool(is_tied), 1).astype(f.dtype))
         return Linearization(pull, y, self.pool(pull * (y - f)), jnp.where(is_tied, step, 0), v)

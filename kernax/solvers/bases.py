@@ -70,6 +70,9 @@ class _OwnFeatures(Kernel):
     def __call__(self, X: Array, Z: Array) -> Array:
         return X[:, Z]
 
+    def diagonal(self, X: Array) -> Array:
+        return jnp.sum(X**2, axis=1)
+
 
 class Features(Basis):
     """The linear kernel: one weight for each column of X."""

@@ -32,9 +32,11 @@ from kernax.solvers.sgd.steps import FORGETTING, blend
 MAX_EPOCHS = 256
 BATCH = 2304
 # The share of a Newton step that a full batch takes at first.
-FIRST_STEP = 1.0
+FIRST_STEP = 2.0
 # Steps start to shrink after this many full batches.
-PATIENCE = 30
+PATIENCE = 5
+# The loss's curvature falls as rows stop pulling, and steps can lengthen until it is this share of the first.
+LEAST_LEVEL = 1 / 16
 
 
 class Chunk(NamedTuple):
@@ -104,17 +106,18 @@ class Learner(PyTree):
         length = tile_length(len(chunk.y), full * len(chunk.matrix.hardware.devices))
         fixed = jnp.hstack([basis.coefficients(frozen.weights), preconditioner.probes])
         overlap = basis.overlap(state.current.weights)
+        # A joint loss spreads its curvature over the classes, though far from evenly.
+        sharing = max(0.6 * n_columns / len(self.level), 1)
 
         def learn_from(number: Array, carry: tuple[Learning, Array]) -> tuple[Learning, Array]:
             state, frozen_losses = carry
             rows = number * length + jnp.arange(length, dtype=jnp.int32)
             size = jnp.minimum(n_rows - number * length, length).astype(chunk.y.dtype)
             mean_loss, mean_pull, pulling = state.moments
-            level = jnp.maximum(
-                ratio(mean_pull**2, mean_loss * pulling) * total_cost / self.total_cost, self.level
-            )
-            step = FIRST_STEP * jnp.minimum(size / full, 1) * self.level / level
-            step /= jnp.sqrt(1 + state.n_seen / (PATIENCE * full))
+            level = ratio(mean_pull**2, mean_loss * pulling) * total_cost / self.total_cost
+            step = FIRST_STEP * jnp.minimum(size / full, 1) / jnp.sqrt(1 + state.n_seen / (PATIENCE * full))
+            # Where the penalty is all the curvature there is, a longer step than Newton's would overshoot.
+            step = jnp.minimum(step * self.level * sharing / level, 1)
             stands_for = total_cost / (mean_cost * size)
 
             def respond(products: Array, own: tuple[Array, Array, Array]) -> tuple[Array, Array]:
@@ -159,7 +162,7 @@ class Learner(PyTree):
         basis, weights = self.basis, function.weights
         coef, blur = basis.coefficients(weights), basis.blur(weights)
         penalty = jnp.sum(weights * (weights + basis.overlap(weights)), 0) / 2 - blur
-        noise = self.total_cost * self.level * rounding(basis.matrix.entry_error, coef) ** 2 / 2
+        noise = self.total_cost * self.level / LEAST_LEVEL * rounding(basis.matrix.entry_error, coef) ** 2 / 2
         return coef, self.loss.pool(penalty), self.loss.pool(3 * blur + noise)
 
 
@@ -177,7 +180,7 @@ def _start(
     risk, constant, _ = measure_risk(basis, loss, y, cost, fit_intercept)
     pull, residual = risk.typical_pull, risk.typical_residual
     # The columns share a preconditioner, and those with a stiffer loss take shorter steps.
-    level = jnp.full_like(pull, jnp.min(pull / residual))
+    level = jnp.full_like(pull, LEAST_LEVEL * jnp.min(pull / residual) * len(pull) / y.shape[1])
     preconditioner = basis.precondition(level[0] * total_cost * cost[:, 0] / cost.sum(), fit_intercept)
     function = Function(jnp.zeros((basis.size, y.shape[1]), y.dtype), constant)
     if init is not None:
@@ -241,7 +244,8 @@ def solve_streamed(
         )
         # The first steps can leave a warm start worse off, so it is no yardstick.
         fall = np.abs(objectives[max(epoch // 2, 1)] - objectives[epoch]) if epoch > 1 else np.inf
-        gap = np.max(2 * fall / np.maximum(lowest[-1], np.finfo(float).tiny))
+        # An excess that shrinks as 1/√t is 2.4 times its fall since t/2.
+        gap = np.max(3 * fall / np.maximum(lowest[-1], np.finfo(float).tiny))
         status = Status(gap, np.int32(epoch + 1), ~(gap > tol) | (epoch + 1 >= max_epochs))
         return state._replace(
             frozen=state.learning.average,
