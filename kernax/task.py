@@ -34,6 +34,13 @@ class ClassColumns:
         return np.where(self.codes[:, None] == np.arange(self.n_classes), 1.0, self.elsewhere)
 
 
+def class_targets(codes: np.ndarray, n_classes: int, is_joint: bool) -> Any:
+    """One-hot rows for a joint loss, and otherwise signs: one column of them, or one for each class."""
+    if n_classes == 2 and not is_joint:
+        return 2.0 * codes - 1
+    return ClassColumns(codes, n_classes, 0.0 if is_joint else -1.0)
+
+
 class Task(NamedTuple):
     """Minimise ½‖f‖² + C Σ_i weights_i·loss(y_i, f(x_i)) for each column of y."""
 

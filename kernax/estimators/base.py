@@ -36,6 +36,8 @@ from kernax.solvers.driver import Progress, Solution
 POSITIVE = Interval(Real, 0, None, closed="neither")
 NON_NEGATIVE = Interval(Real, 0, None, closed="left")
 COUNT = Interval(Integral, 1, None, closed="left")
+# A model file adds these attributes, which a new fit outdates.
+FROM_FILES = ("feature_indices_", "noise_scale_", "density_marks_", "_label_order")
 # float32 predictions may be off by this share of the target's spread, or of the margin.
 PREDICTION_ERROR = 1e-3
 
@@ -114,14 +116,18 @@ class KernelEstimator(BaseEstimator):
         return self.kernel(X, Z)
 
     @contextlib.contextmanager
-    def _fitting(self, X: Any, *other_data: Any) -> Iterator[Progress]:
+    def _fitting(self, X: Any, *other_data: Any, resumable: bool = True) -> Iterator[Progress]:
         """Check the parameters, and allow float64. A fit that fails leaves the estimator as it was."""
         self._validate_params()
         before = dict(vars(self))
         try:
+            for name in FROM_FILES if resumable else ():
+                vars(self).pop(name, None)
             hardware = choose_hardware(self.device, _if_array(X))
             self.device_ = hardware.name
-            progress = Progress(self.verbose, self.max_time, self._open_checkpoint(X, other_data))
+            progress = Progress(
+                self.verbose, self.max_time, self._open_checkpoint(X, other_data) if resumable else None
+            )
             with jax.enable_x64(True), using(hardware), progress:
                 yield progress
         except BaseException:
@@ -246,11 +252,9 @@ class KernelEstimator(BaseEstimator):
         self._expansion = Expansion(self.kernel_, centers, coef, dtype, source.budget, group_sizes)
         self._center_index = index
 
-    def _keep_weight_vectors(self, source: Source, weights: np.ndarray) -> None:
+    def _keep_weight_vectors(self, weights: np.ndarray, budget: int) -> None:
         """Get ready to predict from a linear model. Each of its weight vectors serves as a centre."""
-        self._expansion = Expansion(
-            self.kernel_, weights.T, np.eye(weights.shape[1]), weights.dtype, source.budget
-        )
+        self._expansion = Expansion(self.kernel_, weights.T, np.eye(weights.shape[1]), weights.dtype, budget)
 
     def _evaluate(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """`finish` of the expansion's rows × groups × columns values, on a bounded run of rows at a time."""

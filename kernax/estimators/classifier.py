@@ -12,12 +12,13 @@ from sklearn.utils.metaestimators import available_if
 
 from kernax import losses
 from kernax._hardware import DeviceChoice
+from kernax.estimators.online import OnlineRiskMinimizer
 from kernax.estimators.risk import RiskMinimizer
 from kernax.estimators.targets import encode_labels, read_labels
-from kernax.task import ClassColumns
+from kernax.task import class_targets
 
 
-class KernelClassifier(ClassifierMixin, RiskMinimizer):
+class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
     """A kernel classifier for any loss and any number of rows. It has no learning rate to tune.
 
     Args:
@@ -115,20 +116,48 @@ class KernelClassifier(ClassifierMixin, RiskMinimizer):
             X, y = self._read(X, reset=True), read_labels(y)
             sample_weight = self._read_weights(sample_weight, X, y)
             self.classes_, codes, _, factors = encode_labels(y, sample_weight, self.class_weight)
-            self.loss_ = self._choose_loss()
+            self.loss_ = self._choose_loss(len(self.classes_))
             self._minimize(self.loss_, X, self._targets(codes), sample_weight, factors, 1.0, progress)
         return self
 
-    def _choose_loss(self) -> losses.Loss:
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Learn from one more batch of rows. The first call must list all the `classes`."""
+        is_first = not hasattr(self, "classes_")
+        with self._fitting(X, resumable=False) as progress:
+            X, y = self._read(X, reset=is_first), read_labels(y)
+            if is_first and classes is None:
+                raise ValueError("classes must be passed on the first call to partial_fit.")
+            listed = self.classes_ if classes is None else np.unique(classes)
+            if not (is_first or np.array_equal(listed, self.classes_)):
+                raise ValueError(
+                    f"classes={classes!r} is not the same as on the last call, {self.classes_!r}."
+                )
+            if unknown := np.setdiff1d(y, listed).tolist():
+                raise ValueError(
+                    f"y has the label {unknown[0]!r}, which is not among the classes {listed.tolist()}."
+                )
+            if self.class_weight == "balanced":
+                raise ValueError(
+                    "class_weight='balanced' needs all of y. For partial_fit, give a dict of weights."
+                )
+            factors = encode_labels(listed, np.ones(len(listed)), self.class_weight).factors
+            self.classes_, self.loss_, codes = (
+                listed,
+                self._choose_loss(len(listed)),
+                np.searchsorted(listed, y),
+            )
+            weights = self._read_weights(sample_weight, X, y) * factors[codes]
+            self._learn(X, codes, self._targets, weights, progress)
+        return self
+
+    def _choose_loss(self, n_classes: int) -> losses.Loss:
         loss = self._LOSSES[self.loss] if isinstance(self.loss, str) else self.loss
-        is_joint = len(self.classes_) > 2 and self.multi_class == "joint"
-        return self._JOINT_FORMS.get(type(loss), loss) if is_joint else loss
+        return (
+            self._JOINT_FORMS.get(type(loss), loss) if n_classes > 2 and self.multi_class == "joint" else loss
+        )
 
     def _targets(self, codes: np.ndarray) -> Any:
-        is_joint = isinstance(self.loss_, losses.JointLoss)
-        if len(self.classes_) == 2 and not is_joint:
-            return 2.0 * codes - 1
-        return ClassColumns(codes, len(self.classes_), 0.0 if is_joint else -1.0)
+        return class_targets(codes, len(self.classes_), isinstance(self.loss_, losses.JointLoss))
 
     def decision_function(self, X: Any) -> np.ndarray:
         """A score for each class or, with two classes, one score that is positive for the second."""

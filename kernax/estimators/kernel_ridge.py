@@ -125,7 +125,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
                 self.X_fit_, dual_coef = self._expansion.centers, solution.coef
             elif type(source.kernel) is Linear and X.shape[1] < source.size:
                 solution, dual_coef = solve_linear_ridge(*problem, settings)
-                self._keep_weight_vectors(source, solution.coef)
+                self._keep_weight_vectors(solution.coef, source.budget)
                 self.X_fit_, dual_coef = X, distinct.spread(dual_coef)
             else:
                 solution = solve_ridge(*problem, settings)

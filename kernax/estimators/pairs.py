@@ -68,6 +68,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
                 y, sample_weight, self.class_weight
             )
             n_classes, C = len(self.classes_), getattr(self, "C", 1.0)
+            self._label_order = np.arange(n_classes)  # who wins ties; a model file has an order of its own
             self._check_size(np.bincount(codes))
             source, distinct = self._prepare(X, codes, sample_weight, factors)
             by_class = np.argsort(codes[distinct.index], kind="stable")
@@ -186,7 +187,9 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
             if self.break_ties and len(self.classes_) > 2:
                 return self._ranked(sums).argmax(axis=1)
             first_wins = self._for_first(sums) > 0
-            return self._tally(first_wins, ~first_wins).argmax(axis=1)
+            return self._label_order[
+                self._tally(first_wins, ~first_wins)[:, self._label_order].argmax(axis=1)
+            ]
 
         return self._evaluate(X, lambda sums: self.classes_[winners(sums)])
 

@@ -12,11 +12,12 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from kernax import losses
 from kernax._hardware import DeviceChoice
 from kernax.estimators.base import NON_NEGATIVE, POSITIVE
+from kernax.estimators.online import OnlineRiskMinimizer
 from kernax.estimators.risk import RiskMinimizer
 from kernax.estimators.targets import read_values, spread
 
 
-class KernelRegressor(MultiOutputMixin, RegressorMixin, RiskMinimizer):
+class KernelRegressor(MultiOutputMixin, RegressorMixin, OnlineRiskMinimizer):
     """A kernel regressor for any loss, any number of rows, and one or several targets.
 
     Args:
@@ -82,18 +83,30 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, RiskMinimizer):
         with self._fitting(X, y, sample_weight) as progress:
             X, y = self._read(X, reset=True), read_values(y)
             weights = self._read_weights(sample_weight, X, y)
-            named = {
-                "epsilon_insensitive": losses.EpsilonInsensitive(float(self.epsilon)),
-                "absolute": losses.Absolute(),
-                "huber": losses.Huber(float(self.delta)),
-                "quantile": losses.Quantile(float(self.quantile)),
-                "squared": losses.Squared(),
-            }
-            self.loss_ = named[self.loss] if isinstance(self.loss, str) else self.loss
-            if self.loss_.needs_signs or isinstance(self.loss_, losses.JointLoss):
-                raise ValueError(f"{self.loss_} is a loss for classification. Use it with KernelClassifier.")
+            self.loss_ = self._choose_loss()
             self._minimize(self.loss_, X, y, weights, 1.0, spread(y, weights), progress)
         return self
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learn from one more batch of rows."""
+        with self._fitting(X, resumable=False) as progress:
+            X, y = self._read(X, reset=not hasattr(self, "dual_coef_")), read_values(y)
+            self.loss_ = self._choose_loss()
+            self._learn(X, y, np.asarray, self._read_weights(sample_weight, X, y), progress)
+        return self
+
+    def _choose_loss(self, n_classes: int = 0) -> losses.Loss:
+        named = {
+            "epsilon_insensitive": losses.EpsilonInsensitive(float(self.epsilon)),
+            "absolute": losses.Absolute(),
+            "huber": losses.Huber(float(self.delta)),
+            "quantile": losses.Quantile(float(self.quantile)),
+            "squared": losses.Squared(),
+        }
+        loss = named[self.loss] if isinstance(self.loss, str) else self.loss
+        if loss.needs_signs or isinstance(loss, losses.JointLoss):
+            raise ValueError(f"{loss} is a loss for classification. Use it with KernelClassifier.")
+        return loss
 
     def predict(self, X: Any) -> np.ndarray:
         """Predictions, shaped like the y that was fitted."""

@@ -102,7 +102,7 @@ class RiskMinimizer(KernelEstimator):
             )
 
         if task.is_linear:
-            self._keep_weight_vectors(source, solution.coef)
+            self._keep_weight_vectors(solution.coef, source.budget)
             self._center_index = np.zeros(0, int)
         elif task.centers is None:
             index = np.flatnonzero(distinct.group >= 0)
@@ -115,7 +115,8 @@ class RiskMinimizer(KernelEstimator):
         self._dual: Any = (
             distinct.spread(solution.dual) if self.warm_start and solution.dual is not None else None
         )
-        self._weight_seen, self._online = float(distinct.weights.sum()), None
+        self._weight_seen, self._n_rows_seen = float(distinct.weights.sum()), source.size
+        self._stream: Any = None
         self.objective_, self.n_iter_ = float(solution.objective), int(solution.n_iter)
 
     def _publish(self, intercept: np.ndarray, target_shape: tuple[int, ...]) -> None:

@@ -93,24 +93,31 @@ class SupportVectorMachine(KernelEstimator):
 
         filled = distinct.fill(coef, bound)
         support = np.flatnonzero(filled.any(axis=1))
-        self.support_ = support[np.argsort(groups[distinct.group[support]], kind="stable")].astype(np.int32)
-        self.n_support_ = np.bincount(groups[distinct.group[support]], minlength=n_groups).astype(np.int32)
-        self._support_coef = filled[self.support_]
-        self.support_vectors_ = (
-            select_rows(X, self.support_).astype(np.float64, copy=False)
+        own_groups = groups[distinct.group[support]]
+        support = support[np.argsort(own_groups, kind="stable")].astype(np.int32)
+        vectors = (
+            select_rows(X, support).astype(np.float64, copy=False)
             if self._has_feature_rows
             else np.empty((0, 0))
         )
-        as_matrix = sparse.csr_array if sparse.issparse(self.support_vectors_) else np.array
-        self.dual_coef_ = as_matrix(self._support_coef.T)
-        self.intercept_ = intercept
-        if type(self.kernel_) is Linear:
-            weights = self._combine(self._expansion.weight_vectors)
-            self._keep_weight_vectors(source, weights)
-            self.intercept_ = intercept if source.shift is None else intercept - source.shift @ weights
+        self._publish(
+            support, vectors, filled[support], np.bincount(own_groups, minlength=n_groups), intercept
+        )
+        if source.shift is not None:
+            self.intercept_ = intercept - self._expansion.centers @ source.shift
         self.fit_status_ = int(not self.converged_)
         self.shape_fit_: tuple[int, ...] = getattr(X, "shape", (_num_samples(X),))
         self.n_iter_: Any = n_iter.astype(np.int32)
+
+    def _publish(
+        self, support: np.ndarray, vectors: Any, coef: np.ndarray, counts: np.ndarray, intercept: np.ndarray
+    ) -> None:
+        """Set the attributes that describe the model, once there is an expansion."""
+        self.support_, self.support_vectors_, self.n_support_ = support, vectors, counts.astype(np.int32)
+        self._support_coef, self.intercept_ = coef, intercept
+        self.dual_coef_ = (sparse.csr_array if sparse.issparse(vectors) else np.array)(coef.T)
+        if type(self.kernel_) is Linear:
+            self._keep_weight_vectors(self._combine(self._expansion.weight_vectors), self._expansion.budget)
 
     def _combine(self, sums: np.ndarray) -> np.ndarray:
         """From the expansion's rows × groups × columns to one column for each problem."""

@@ -26,7 +26,7 @@ def gram(kernel: Kernel, X: Rows, Z: Rows | None = None) -> jax.Array:
     """
     with using(choose_hardware(None, (X, Z))):
         X, Z = check_pair(kernel, X, X if Z is None else Z)
-        return _whole(_matrix(kernel, X, Z, float_dtype(kernel, X, Z), count_rows(X), count_rows(Z)))
+        return whole_block(_matrix(kernel, X, Z, float_dtype(kernel, X, Z), count_rows(X), count_rows(Z)))
 
 
 def matvec(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> jax.Array:
@@ -83,7 +83,7 @@ def _matrix(kernel: Kernel, X: Rows, Z: Rows, dtype: np.dtype, height: int, widt
 
 
 @compiled()
-def _whole(matrix: KernelMatrix) -> Array:
+def whole_block(matrix: KernelMatrix) -> Array:
     return matrix.block(matrix.rows.index, matrix.columns.index)
 
 

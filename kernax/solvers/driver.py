@@ -108,7 +108,7 @@ class Progress:
         self.is_late = bool(clock[1])
         return float(clock[0])
 
-    def report(self, status: Status) -> None:
+    def report(self, status: Status, measure: str = "gap") -> None:
         if self.is_cancelled:
             raise CancelledError
         if time.perf_counter() < self._show_at:
@@ -117,7 +117,7 @@ class Progress:
             if self._bar is None:
                 self._bar = tqdm(desc="kernax", leave=bool(self._verbose))
             self._counts[threading.get_ident()] = int(status.n_iter)
-            self._bar.set_postfix(gap=f"{status.gap:.2g}", refresh=False)
+            self._bar.set_postfix({measure: f"{status.gap:.3g}"}, refresh=False)
             self._bar.update(sum(self._counts.values()) - self._bar.n)
 
 

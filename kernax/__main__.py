@@ -1,0 +1,3 @@
+from kernax.cli.main import main
+
+main()

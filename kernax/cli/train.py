@@ -1,0 +1,92 @@
+"""`kernax train`."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone, is_classifier, is_regressor
+
+from kernax.cli.models import build_estimator, require_writable, training_rows, write_model
+from kernax.cli.predict import regression_scores
+from kernax.estimators.svr import OneClassSVM, Regressor
+from kernax.io.data import Data, read_data
+
+
+def run(options: Namespace) -> None:
+    data, path = read_data(options.data), options.model or f"{Path(options.data).name}.model"
+    estimator = build_estimator(options, data)
+    X, indices = training_rows(estimator, data, options.data)
+    if options.folds is not None:
+        predictions = cross_validate(estimator, X, data, options.folds, options.seed)
+        if is_regressor(estimator):
+            print("\n".join(f"Cross Validation {score}" for score in regression_scores(data.y, predictions)))
+        else:
+            print(f"Cross Validation Accuracy = {100 * np.mean(predictions == data.y):g}%")
+        return
+    require_writable(path, options.data)
+    estimator.fit(X, data.y, sample_weight=data.weights)
+    complete(estimator, X, data, indices, options)
+    write_model(estimator, path, options.format)
+    if not options.quiet:
+        print(f"optimization finished, #iter = {np.sum(estimator.n_iter_)}")
+        print(f"Total nSV = {len(getattr(estimator, 'support_', estimator.dual_coef_))}")
+
+
+def complete(estimator: Any, X: Any, data: Data, indices: np.ndarray, options: Namespace) -> None:
+    """Add what a model file holds besides the fit."""
+    estimator.feature_indices_ = indices
+    if is_classifier(estimator):
+        # LIBSVM lists the labels as they first appear, except that +1 comes before −1.
+        order = np.argsort([np.argmax(data.y == label) for label in estimator.classes_])
+        estimator._label_order = np.array([1, 0]) if estimator.classes_.tolist() == [-1, 1] else order
+    elif options.probability and isinstance(estimator, Regressor):
+        errors = np.abs(data.y - cross_validate(estimator, X, data, 5, options.seed))
+        # The scale of a Laplace distribution, without errors beyond five of its standard deviations.
+        estimator.noise_scale_ = errors[errors <= 5 * 2**0.5 * errors.mean()].mean()
+    elif options.probability and isinstance(estimator, OneClassSVM):
+        estimator.density_marks_ = _density_marks(np.sort(estimator.decision_function(X)))
+
+
+def _density_marks(scores: np.ndarray) -> np.ndarray:
+    """The middles of five equal groups of rows on each side of the boundary."""
+    outside, inside = scores[scores < 0], scores[scores >= 0]
+    if min(len(outside), len(inside)) < 5:
+        raise ValueError(
+            "One-class probabilities need five rows on each side of the boundary. Change -n, or leave out -b 1."
+        )
+    edges = np.hstack(
+        [outside[np.arange(5) * len(outside) // 5], 0, inside[np.arange(1, 6) * len(inside) // 5 - 1]]
+    )
+    return (edges[:-1] + edges[1:]) / 2
+
+
+def cross_validate(estimator: Any, X: Any, data: Data, n_folds: int, seed: int) -> np.ndarray:
+    """Each row's prediction from the other folds. Classes are dealt out evenly, however small."""
+    if n_folds < 2:
+        raise ValueError(f"-v is {n_folds}, but cross-validation needs 2 folds or more.")
+    noise = np.random.default_rng(seed).random(len(data.y))
+    folds, predictions = (
+        np.argsort(np.lexsort((noise, data.y * is_classifier(estimator)))) % n_folds,
+        0 * data.y,
+    )
+    for fold in np.unique(folds):
+        train, test = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
+        rows = X[:, train] if estimator.kernel == "precomputed" else X
+        weights = None if data.weights is None else data.weights[train]
+        if is_classifier(estimator) and len(set(data.y[train])) == 1:
+            predictions[test] = data.y[train[0]]
+            continue
+        model = (
+            clone(estimator)
+            .set_params(checkpoint=None)
+            .fit(rows[train], data.y[train], sample_weight=weights)
+        )
+        predictions[test] = (
+            most_likely(model, rows[test]) if hasattr(model, "predict_proba") else model.predict(rows[test])
+        )
+    return predictions
+
+
+def most_likely(estimator: Any, X: Any) -> np.ndarray:
+    return estimator.classes_[estimator.predict_proba(X).argmax(1)]

@@ -1,0 +1,5 @@
+"""Files: LIBSVM's data and models, and kernax's own format."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,270 @@
+"""LIBSVM's model files."""
+
+import os
+import reprlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import is_classifier
+from sklearn.utils.validation import check_is_fitted
+
+from kernax._files import replacing
+from kernax.estimators.named_kernels import named_kernel
+from kernax.estimators.svc import SVC, NuSVC
+from kernax.estimators.svr import SVR, NuSVR, OneClassSVM
+from kernax.io.data import MAX_CONTIGUOUS, Data, FormatError, format_rows, parse_number, parse_rows, read_text
+from kernax.kernels import RBF, Linear, Polynomial, Sigmoid
+from kernax.matrices.expansion import Expansion
+from kernax.matrices.memory import budget_in_bytes
+from kernax.matrices.source import FLOAT64
+
+# Both are in the order of svm-train's numbers.
+TYPES = {"c_svc": SVC, "nu_svc": NuSVC, "one_class": OneClassSVM, "epsilon_svr": SVR, "nu_svr": NuSVR}
+KERNELS = {"linear": Linear, "polynomial": Polynomial, "rbf": RBF, "sigmoid": Sigmoid, "precomputed": str}
+_KERNEL_NUMBERS = {
+    "polynomial": ("degree", "gamma", "coef0"),
+    "rbf": ("gamma",),
+    "sigmoid": ("gamma", "coef0"),
+}
+_KEYS = (
+    "svm_type kernel_type degree gamma coef0 nr_class total_sv rho label probA probB prob_density_marks nr_sv"
+)
+
+
+class _Pairs(NamedTuple):
+    """A one-against-one model in LIBSVM's layout, where each pair's value is positive for its first class."""
+
+    counts: np.ndarray
+    coef: np.ndarray
+    rho: np.ndarray
+    probA: np.ndarray
+    probB: np.ndarray
+
+    def reordered(self, order: np.ndarray) -> tuple["_Pairs", np.ndarray]:
+        """The same model with class `order[i]` in place i, and the old place of each support vector."""
+        n_classes, ends = len(order), np.cumsum(self.counts)
+        rows = np.concatenate([np.arange(ends[old] - self.counts[old], ends[old]) for old in order])
+        own = np.repeat(np.arange(n_classes), self.counts[order])[:, None]
+        other = np.arange(n_classes - 1) + (np.arange(n_classes - 1) >= own)
+        columns = order[other] - (order[other] > order[own])
+        coef = self.coef[rows[:, None], columns] * np.where(
+            (own < other) == (order[own] < order[other]), 1, -1
+        )
+        first, second = np.triu_indices(n_classes, 1)
+        numbers = np.zeros((n_classes, n_classes), int)
+        numbers[first, second] = numbers[second, first] = np.arange(len(first))
+        old, signs = numbers[order[first], order[second]], np.where(order[first] < order[second], 1, -1)
+        sigmoids = (self.probA[old], signs * self.probB[old]) if len(self.probA) else (self.probA, self.probB)
+        return _Pairs(self.counts[order], coef, signs * self.rho[old], *sigmoids), rows
+
+
+def libsvm_objection(estimator: Any) -> str | None:
+    """Why LIBSVM's format cannot hold this fitted estimator, if it cannot."""
+    if type(estimator) not in TYPES.values():
+        return f"LIBSVM has no {type(estimator).__name__}"
+    kernel = estimator.kernel_
+    if (
+        type(kernel) not in KERNELS.values()
+        or np.ndim(getattr(kernel, "gamma", 0))
+        or getattr(kernel, "degree", 0) % 1
+    ):
+        return f"LIBSVM has no such kernel as {reprlib.repr(kernel)}, and only one gamma"
+    labels = getattr(estimator, "classes_", np.zeros(0))
+    if labels.dtype.kind not in "biuf" or np.any(labels % 1) or np.any(np.abs(labels * 1.0) >= 2**31):
+        return f"LIBSVM's labels are whole numbers of 32 bits, but these are {reprlib.repr(labels.tolist())}"
+    return None
+
+
+def write_libsvm_model(estimator: Any, path: str | os.PathLike) -> None:
+    """Write a fitted SVM for svm-predict. Column j of X is feature j + 1, unless X came from a file."""
+    check_is_fitted(estimator)
+    if objection := libsvm_objection(estimator):
+        raise ValueError(f"{objection}. Use kernax.save for this model.")
+    kernel_name = next(name for name, kind in KERNELS.items() if type(estimator.kernel_) is kind)
+    header: dict[str, Any] = {
+        "svm_type": next(name for name, kind in TYPES.items() if type(estimator) is kind),
+        "kernel_type": kernel_name,
+        **{name: getattr(estimator.kernel_, name) for name in _KERNEL_NUMBERS.get(kernel_name, ())},
+        "nr_class": 2,
+        "total_sv": len(estimator.support_),
+        "rho": -estimator.intercept_,
+    }
+    coef, rows = estimator._support_coef, np.arange(len(estimator.support_))
+    if is_classifier(estimator):
+        flip, order = -1 if len(estimator.classes_) == 2 else 1, estimator._label_order
+        own = _Pairs(
+            estimator.n_support_, flip * coef, flip * header["rho"], estimator.probA_, estimator.probB_
+        )
+        (counts, coef, rho, probA, probB), rows = own.reordered(order)
+        labels = estimator.classes_[order].astype(int)
+        header |= {
+            "nr_class": len(order),
+            "rho": rho,
+            "label": labels,
+            "probA": probA,
+            "probB": probB,
+            "nr_sv": counts,
+        }
+    else:
+        header |= {
+            "probA": getattr(estimator, "noise_scale_", []),
+            "prob_density_marks": getattr(estimator, "density_marks_", []),
+        }
+    if "degree" in header:
+        header["degree"] = int(header["degree"])
+    indices = getattr(estimator, "feature_indices_", np.arange(1, estimator.n_features_in_ + 1))
+    vectors, style = estimator.support_vectors_, "r"
+    if kernel_name == "precomputed":
+        vectors, indices, style = indices[estimator.support_, None], np.zeros(1, int), "d"
+    with replacing(path, "w", encoding="ascii", newline="\n") as file:
+        for key, values in header.items():
+            if np.size(values):
+                print(key, *np.ravel(values).tolist(), file=file)
+        print("SV", file=file)
+        file.writelines(
+            format_rows((" ".join(map(repr, row)) for row in coef.tolist()), vectors[rows], indices, style)
+        )
+
+
+def read_libsvm_model(path: str | os.PathLike, n_features: int | None = None) -> Any:
+    """The estimator in a file from svm-train.
+
+    The file does not record features that are zero in every support vector, so give `n_features` if X
+    is wider. `feature_indices_` is the index of each column.
+    """
+    header, coef, vectors = _parse(path)
+    kernel_name, numbers = (
+        header["kernel_type"],
+        {k: header[k][0] for k in _KERNEL_NUMBERS.get(header["kernel_type"], ())},
+    )
+    if "degree" in numbers:
+        numbers["degree"] = int(numbers["degree"])
+    estimator = TYPES[header["svm_type"]](
+        kernel="poly" if kernel_name == "polynomial" else kernel_name, **numbers
+    )
+    probA, probB, rho = (header.get(key, np.zeros(0)) for key in ("probA", "probB", "rho"))
+    counts, rows = np.array([len(coef)]), np.arange(len(coef))
+    if is_classifier(estimator):
+        order = np.argsort(header["label"])
+        (counts, coef, rho, probA, probB), rows = _Pairs(
+            header["nr_sv"].astype(int), coef, rho, probA, probB
+        ).reordered(order)
+        coef, rho = (-coef, -rho) if len(order) == 2 else (coef, rho)
+        estimator.set_params(probability=bool(len(probA)))
+        estimator.classes_, estimator._label_order = header["label"][order].astype(int), np.argsort(order)
+        estimator.probA_, estimator.probB_, estimator._scales = probA, probB, np.ones(len(rho))
+    elif len(probA):
+        estimator.noise_scale_ = probA[0]
+    if isinstance(estimator, OneClassSVM):
+        estimator.offset_ = rho
+    if "prob_density_marks" in header:
+        estimator.density_marks_ = header["prob_density_marks"]
+
+    if kernel_name == "precomputed":
+        serials = vectors.columns(np.zeros(1, int)).toarray()[rows, 0]
+        if np.any((serials < 1) | (serials % 1 > 0) | (serials > 16 * MAX_CONTIGUOUS)):
+            raise FormatError(
+                path, None, "each precomputed support vector needs its row's number, as in '0:7'."
+            )
+        indices, support, centers = (
+            np.arange(1, int(serials.max(initial=1)) + 1),
+            serials.astype(np.int32) - 1,
+            np.empty((0, 0)),
+        )
+        estimator.kernel_ = kernel_name
+    else:
+        indices, support = vectors.own_indices, np.arange(len(coef), dtype=np.int32)
+        estimator.kernel_ = named_kernel(
+            estimator.kernel,
+            numbers.get("gamma", 1.0),
+            estimator.degree,
+            estimator.coef0,
+            vectors.by_index,
+            np.ones(1),
+        )
+    if n_features is not None:
+        if n_features < indices[-1]:
+            raise ValueError(f"n_features is {n_features}, but {path} uses feature {indices[-1]}.")
+        indices = np.arange(min(indices[0], 1), n_features + 1)
+    if kernel_name != "precomputed":
+        centers = sparse.csr_array(vectors.columns(indices)[rows])
+    estimator.feature_indices_, estimator.n_features_in_ = indices, len(indices)
+    estimator._expansion = Expansion(estimator.kernel_, centers, coef, FLOAT64, budget_in_bytes(None), counts)
+    estimator._center_index, estimator.shape_fit_ = support, (0, len(indices))
+    estimator._publish(support, centers, coef, counts, -rho)
+    return estimator
+
+
+def _parse(path: str | os.PathLike) -> tuple[dict[str, Any], np.ndarray, Data]:
+    text = read_text(path)
+    lines, header = text.split("\n"), dict[str, Any]()
+    starts = next((number for number, line in enumerate(lines, 1) if line.strip() == "SV"), len(lines))
+    coef, rows = [], []
+    try:
+        for number, line in enumerate(lines, 1):
+            if number < starts and line.strip():
+                header |= _parse_header_line(*line.split())
+            elif number == starts:
+                n_columns = _check_header(header, line)
+            elif number > starts and (fields := line.split(maxsplit=n_columns)):
+                coef.append(
+                    [
+                        parse_number(field, "a coefficient")
+                        for field in (fields + [""] * n_columns)[:n_columns]
+                    ]
+                )
+                rows.append(" ".join(["0", *fields[n_columns:]]))
+            elif number > starts:
+                rows.append("")
+        if len(coef) != header["total_sv"][0] or not text.rstrip(" \t").endswith("\n"):
+            raise ValueError(
+                f"the file ends after {len(coef)} of {header['total_sv'][0]:.0f} support vectors, or within a line. Copy it again."
+            )
+    except ValueError as error:
+        raise FormatError(path, number, str(error)) from None
+    return header, np.reshape(coef, (len(coef), n_columns)), parse_rows("\n".join(rows), path, starts + 1)
+
+
+def _parse_header_line(key: str, *values: str) -> dict[str, Any]:
+    if key not in _KEYS.split():
+        raise ValueError(f"{reprlib.repr(key)} has no place in a model's header. Is this a model file?")
+    if key not in ("svm_type", "kernel_type"):
+        return {key: np.array([parse_number(value, key) for value in values])}
+    names = TYPES if key == "svm_type" else KERNELS
+    if len(values) != 1 or values[0] not in names:
+        raise ValueError(f"{key} must be one of {', '.join(names)}.")
+    return {key: values[0]}
+
+
+def _check_header(header: dict[str, Any], last_line: str) -> int:
+    """The number of coefficients on each line."""
+    if last_line.strip() != "SV" or not {"svm_type", "kernel_type"} <= header.keys():
+        raise ValueError("a model needs the lines svm_type, kernel_type and SV. Is this a whole model file?")
+    has_classes = header["svm_type"].endswith("svc")
+    n_classes = len(header.get("label", ())) if has_classes else 2
+    n_pairs = n_classes * (n_classes - 1) // 2
+    sizes = dict.fromkeys(("nr_class", "total_sv", *_KERNEL_NUMBERS.get(header["kernel_type"], ())), 1) | {
+        "rho": n_pairs
+    }
+    if has_classes:
+        sizes |= {"label": max(n_classes, 2), "nr_sv": n_classes} | dict.fromkeys(
+            ("probA", "probB") * ("probA" in header), n_pairs
+        )
+    for key, size in (
+        sizes | {"prob_density_marks": 10} if "prob_density_marks" in header else sizes
+    ).items():
+        values = header.get(key, np.zeros(0))
+        if len(values) != size:
+            raise ValueError(f"{key} has {len(values)} values, but this model needs {size}.")
+        is_count = key in ("nr_class", "total_sv", "nr_sv", "degree")
+        if (is_count or key == "label") and np.any((values % 1 > 0) | (np.abs(values) >= 2**31)):
+            raise ValueError(f"{key} must hold whole numbers of 32 bits.")
+        if (is_count or key == "gamma") and np.any(values < 0):
+            raise ValueError(f"{key} must be at least 0.")
+    if header["nr_class"][0] != n_classes or (
+        has_classes
+        and (len(set(header["label"])) < n_classes or header["nr_sv"].sum() != header["total_sv"][0])
+    ):
+        raise ValueError("nr_class, label, nr_sv and total_sv do not agree with each other.")
+    return n_classes - 1

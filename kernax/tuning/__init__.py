@@ -1,0 +1,1 @@
+"""Choosing hyperparameters by cross-validation."""

@@ -1,0 +1,127 @@
+"""Kernel ridge with an alpha for each target, chosen from one eigendecomposition for each fold."""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.utils import indexable
+
+from kernax._checks import require
+from kernax._hardware import DeviceChoice
+from kernax.estimators.base import KernelEstimator
+from kernax.estimators.kernel_ridge import KernelRidge
+from kernax.estimators.targets import read_values, spread
+from kernax.matrices.memory import require_memory
+from kernax.matrices.products import whole_block
+from kernax.matrices.source import FLOAT64
+from kernax.solvers.driver import Status
+from kernax.solvers.spectrum import Spectrum, fold_errors
+from kernax.tuning.splits import make_splits
+
+# The matrix, its eigenvectors, LAPACK's workspace and a fold's blocks.
+COPIES = 7
+
+
+class KernelRidgeCV(KernelRidge):
+    """`KernelRidge` with each target's alpha chosen by its mean squared error in cross-validation.
+
+    It holds the Gram matrix whole, and takes time as rows³ and as rows² × targets × alphas.
+
+    Args:
+        alphas: The penalties to choose among.
+        cv: A number of folds, a scikit-learn splitter, or a list of splits. None is leave-one-out or,
+            if `fit` is given `groups`, five folds that keep them whole.
+        alpha_per_target: Whether each target gets its own alpha, or all get the one best on average.
+
+    The other parameters are those of `KernelRidge`.
+
+    Attributes:
+        alpha_: The chosen alphas, shaped like a row of y.
+        cv_errors_: The mean squared error for each alpha and target.
+
+    >>> X, noise = np.split(np.random.default_rng(0).normal(size=(100, 3)), [2], axis=1)
+    >>> KernelRidgeCV(alphas=[1e-3, 1e3]).fit(X, np.hstack([X[:, :1], noise])).alpha_.tolist()
+    [0.001, 1000.0]
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list]] = {
+        **KernelEstimator._parameter_constraints,
+        **{
+            name: KernelRidge._parameter_constraints[name]
+            for name in ("gamma", "kernel_params", "fit_intercept")
+        },
+        "alphas": ["array-like"],
+        "cv": ["cv_object"],
+        "alpha_per_target": ["boolean"],
+    }
+    alphas: Any
+    cv: Any
+    alpha_per_target: bool
+    max_time, checkpoint = None, None
+
+    def __init__(
+        self,
+        alphas: Any = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0),
+        *,
+        kernel: Any = "linear",
+        gamma: Any = None,
+        degree: float = 3,
+        coef0: float = 1,
+        kernel_params: dict | None = None,
+        fit_intercept: bool = False,
+        cv: Any = None,
+        alpha_per_target: bool = True,
+        memory_budget: float | str | None = None,
+        verbose: bool | None = None,
+        device: DeviceChoice = None,
+    ) -> None:
+        self._store_parameters(locals())
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Choose the alphas, and fit all the rows with them."""
+        with self._fitting(X) as progress:
+            X, y = self._read(X, reset=True), read_values(y)
+            weights, alphas = (
+                self._read_weights(sample_weight, X, y),
+                np.ravel(np.asarray(self.alphas, float)),
+            )
+            require(
+                "alphas",
+                alphas if len(alphas) else np.nan,
+                lambda a: (a > 0) & (a < np.inf),
+                "one or more positive numbers",
+            )
+            targets, n_rows = y.reshape(len(y), -1), len(y)
+            # Rows are held out one by one, so repeats must not be merged.
+            source, distinct = self._prepare(X, np.arange(n_rows), weights)
+            job = f"Cross-validating ridge on {n_rows:,} rows"
+            require_memory(
+                8 * COPIES * source.size**2, source.budget, job, "use GradientSearchCV(KernelRidge())"
+            )
+            K, index = whole_block(source.matrix(FLOAT64)), distinct.index
+            K, rows = np.asarray(K)[: source.size, : source.size], distinct.group
+            whole = Spectrum(K, distinct.weights, self.fit_intercept)
+            if self.cv is None and groups is None:
+                errors = whole.left_out_errors(targets, index, alphas)
+            else:
+                splits = make_splits(self.cv, *indexable(X, y, groups), weights, False, 0)
+                errors = np.zeros((len(alphas), targets.shape[1]))
+                for number, split in enumerate(splits):
+                    train, held_out = (rows[part][rows[part] >= 0] for part in split)
+                    errors += fold_errors(K, whole, targets, index, train, held_out, alphas) / len(splits)
+                    progress.report(
+                        Status(errors.min(0).mean() * len(splits) / (number + 1), number + 1, False), "error"
+                    )
+            # Ties, as on a constant target, go to the strongest penalty.
+            ranked = np.argsort(-alphas)
+            chosen = alphas[ranked][
+                np.argmin(
+                    (errors if self.alpha_per_target else errors.mean(1, keepdims=True) + 0 * errors)[ranked],
+                    0,
+                )
+            ]
+            coef, intercept = whole.solve(targets, index, chosen)
+            self._keep_expansion(source, X, index, coef, spread(targets, weights))
+            self.X_fit_, self.dual_coef_ = X, distinct.spread(coef).reshape(y.shape)
+            self.intercept_, self.alpha_ = (part.reshape(y.shape[1:])[()] for part in (intercept, chosen))
+            self.cv_errors_ = errors.reshape(len(alphas), *y.shape[1:])
+        return self

@@ -1,0 +1,178 @@
+"""An estimator's hyperparameters as a point to descend from: their logarithms, and the way back."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from sklearn.base import is_classifier
+
+from kernax._arrays import Array, on_host
+from kernax.estimators.classifier import KernelClassifier
+from kernax.estimators.kernel_ridge import KernelRidge
+from kernax.estimators.named_kernels import named_kernel
+from kernax.estimators.regressor import KernelRegressor
+from kernax.estimators.svc import SVC
+from kernax.estimators.svr import SVR
+from kernax.estimators.targets import spread
+from kernax.kernels import Kernel
+from kernax.kernels.base import VectorKernel
+from kernax.losses import Absolute, EpsilonInsensitive, Hinge, JointLoss, Loss, Quantile, Squared
+from kernax.task import class_targets
+
+MOST_C, MOST_RIDGE_C = 300.0, 1e6
+# With n_centers="auto", trials use every row up to here, and a fixed number of centres beyond.
+EXACT_ROWS, TUNING_CENTERS = 32768, 2048
+
+Point = dict[str, Any]
+"""log C, log ε, and for each of the kernel's numbers by its path, a shared logarithm and offsets from it."""
+
+
+class Space(NamedTuple):
+    """`kernel` and `loss` hold the starting values."""
+
+    estimator: Any
+    kernel: Kernel
+    scaled_kernel: Kernel
+    """With `gamma="scale"`, if the kernel was given by name."""
+    loss: Loss
+    n_features: int
+    n_classes: int
+    spread: float
+    """y's, or the margin."""
+    options: dict[str, Any]
+    """For `kernax.fit`."""
+    confusion: dict[Any, float]
+    """The latest loss for each pair of classes, which all the folds share."""
+
+    @staticmethod
+    def check(estimator: Any) -> None:
+        if type(estimator) not in (SVC, SVR, KernelRidge, KernelClassifier, KernelRegressor):
+            raise TypeError(
+                "GradientSearchCV tunes kernax's SVC, SVR, KernelRidge, KernelClassifier and KernelRegressor, "
+                f"alone or at the end of a Pipeline, but was given {estimator!r}."
+            )
+        estimator._validate_params()
+        if not estimator._has_feature_rows:
+            raise ValueError(f"kernel={estimator.kernel!r} has no gradient. Give a name or a Kernel object.")
+
+    @classmethod
+    def of(cls, estimator: Any, X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> "Space":
+        kernels = [
+            named_kernel(estimator.kernel, gamma, estimator.degree, estimator.coef0, X, weights)
+            if isinstance(estimator.kernel, str)
+            else on_host(estimator.kernel)
+            for gamma in (estimator.gamma, "scale")
+        ]
+        n_classes = y.max() + 1 if is_classifier(estimator) else 0
+        if isinstance(estimator, KernelClassifier | KernelRegressor):
+            loss = estimator._choose_loss(n_classes)
+        else:
+            loss = (
+                Hinge()
+                if n_classes
+                else EpsilonInsensitive(estimator.epsilon)
+                if type(estimator) is SVR
+                else Squared()
+            )
+        n_centers, centers = getattr(estimator, "n_centers", "all"), getattr(estimator, "centers", None)
+        is_whole = centers is None and (n_centers == "all" or (n_centers == "auto" and len(y) <= EXACT_ROWS))
+        options = {
+            "solver": "exact" if is_whole else getattr(estimator, "solver", "exact"),
+            "n_centers": "all" if is_whole else TUNING_CENTERS if n_centers == "auto" else n_centers,
+            "centers": centers,
+            "fit_intercept": getattr(estimator, "fit_intercept", True),
+            "memory_budget": estimator.memory_budget,
+            "verbose": False,
+        }
+        unit = 1.0 if n_classes else float(np.mean(spread(y, weights))) or 1.0
+        return cls(estimator, kernels[0], kernels[1], loss, X.shape[1], n_classes, unit, options, {})
+
+    @property
+    def quiet(self) -> dict[str, Any]:
+        """The parameters that make the estimator fit for a trial."""
+        own = self.estimator.get_params(deep=False)
+        wanted = self.options | {"probability": False, "checkpoint": None, "warm_start": False}
+        wanted["random_state"] = 0 if own.get("random_state") is None else own["random_state"]
+        return {name: value for name, value in wanted.items() if name in own}
+
+    def targets(self, y: np.ndarray) -> np.ndarray:
+        """What `kernax.fit` takes for these values or class numbers."""
+        if not self.n_classes:
+            return y
+        is_joint = isinstance(self.loss, JointLoss)
+        return np.asarray(class_targets(y, self.n_classes, is_joint))
+
+    @property
+    def _unit_of_C(self) -> float:
+        """Where the loss grows as |y − f|, C has y's units."""
+        return self.spread if isinstance(self.loss, EpsilonInsensitive | Absolute | Quantile) else 1.0
+
+    def candidates(self) -> list[Point]:
+        """Places to start from: the estimator's own, and a few that suit the data's scale."""
+        usual = self._replace(kernel=self.scaled_kernel).start() | {"C": np.log(5 * self._unit_of_C)}
+        widths = [
+            {name: log + shift * name.endswith("gamma") for name, log in usual["shared"].items()}
+            for shift in ((-1.5, 0, 1.5) if usual["shared"] else (0,))
+        ]
+        return [self.start(), *(usual | {"shared": shared} for shared in widths)]
+
+    def bounded(self, point: Point) -> Point:
+        """Past these limits fits grow slow, and held-out losses hardly change."""
+        most = np.log(self._unit_of_C * (MOST_RIDGE_C if type(self.loss) is Squared else MOST_C))
+        return point | {"C": np.minimum(point["C"], most)}
+
+    def start(self) -> Point:
+        C = getattr(self.estimator, "C", None) or 1 / (np.mean(self.estimator.alpha) or 1 / MOST_RIDGE_C)
+        numbers = {
+            name: np.log(np.maximum(leaf, 1e-3 * np.max(leaf) + 1e-30))
+            for name, leaf in _named_leaves(self.kernel).items()
+            if name.endswith(("gamma", "scale"))
+        }
+        point: Point = {"C": np.log(C), "shared": {name: np.mean(logs) for name, logs in numbers.items()}}
+        point["offsets"] = {
+            name: logs - np.mean(logs) + np.zeros(count)
+            for name, logs in numbers.items()
+            if (count := _feature_counts(self.kernel, self.n_features).get(name, 0)) > 1
+        }
+        if type(self.loss) is EpsilonInsensitive:
+            point["epsilon"] = np.log(np.clip(self.loss.epsilon, 0.01 * self.spread, 0.5 * self.spread))
+        return self.bounded(point)
+
+    def at(self, point: Point, xp: Any = jnp) -> tuple[Kernel, Loss, Array]:
+        leaves = _named_leaves(self.kernel)
+        for name, shared in point["shared"].items():
+            leaves[name] = xp.exp(shared + point["offsets"].get(name, 0))
+        loss = EpsilonInsensitive(xp.exp(point["epsilon"])) if "epsilon" in point else self.loss
+        return jax.tree.structure(self.kernel).unflatten(leaves.values()), loss, xp.exp(point["C"])
+
+    def parameters(self, point: Point) -> dict[str, Any]:
+        """The point as arguments to `set_params`."""
+        point = jax.tree.map(lambda leaf: np.asarray(leaf, float), point)
+        point["offsets"] = {name: offsets for name, offsets in point["offsets"].items() if offsets.any()}
+        kernel, loss, C = jax.tree.map(
+            lambda leaf: leaf if np.ndim(leaf) else float(leaf), on_host(self.at(point, np))
+        )
+        found: dict[str, Any] = {"alpha": 1 / C} if isinstance(self.estimator, KernelRidge) else {"C": C}
+        if "epsilon" in point:
+            is_named = isinstance(getattr(self.estimator, "loss", ""), str)
+            found |= {"epsilon": loss.epsilon} if is_named else {"loss": loss}
+        if not isinstance(self.estimator.kernel, str):
+            return found | {"kernel": kernel}
+        return found | ({"gamma": kernel.gamma} if point["shared"] else {})
+
+
+def _named_leaves(kernel: Kernel) -> dict[str, Array]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(kernel)}
+
+
+def _feature_counts(kernel: Kernel, n_features: int, path: str = "") -> dict[str, int]:
+    """For each γ that may be a vector, its length."""
+    n_features = len(getattr(kernel, "columns", range(n_features)))
+    counts = (
+        {f"{path}.gamma": n_features} if isinstance(kernel, VectorKernel) and hasattr(kernel, "gamma") else {}
+    )
+    for name, part in vars(kernel).items():
+        if isinstance(part, Kernel):
+            counts |= _feature_counts(part, n_features, f"{path}.{name}")
+    return counts

@@ -1,0 +1,46 @@
+"""Which rows to hold out."""
+
+import inspect
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold, check_cv
+
+Split = tuple[np.ndarray, np.ndarray]
+
+
+def make_splits(
+    cv: Any, X: Any, y: np.ndarray, groups: Any, weights: np.ndarray, has_classes: bool, random_state: Any
+) -> list[Split]:
+    """The user's splits. Where `cv` leaves the choice open, groups are kept whole."""
+    if groups is not None and (cv is None or isinstance(cv, Integral)):
+        cv = (StratifiedGroupKFold if has_classes else GroupKFold)(cv or min(5, len(np.unique(groups))))
+    elif cv is None:
+        largest = np.unique(y, return_counts=True)[1].max() if has_classes else len(y)
+        cv = (StratifiedKFold if has_classes else KFold)(
+            max(min(5, largest), 2), shuffle=True, random_state=random_state
+        )
+    splitter = check_cv(cv, y, classifier=has_classes)
+    extra = (
+        {"sample_weight": weights} if "sample_weight" in inspect.signature(splitter.split).parameters else {}
+    )
+    positions = np.arange(len(y))
+    splits = [
+        (positions[train], positions[held_out]) for train, held_out in splitter.split(X, y, groups, **extra)
+    ]
+    if splits := [split for split in splits if weights[split[0]].any() and weights[split[1]].any()]:
+        return splits
+    raise ValueError(
+        "cv gave no split with rows of positive weight on both sides. Check cv and sample_weight."
+    )
+
+
+def set_judge_aside(splits: list[Split]) -> tuple[list[Split], Split | None]:
+    """Splits to tune on, and one whose held-out rows none of those holds out."""
+    train, judged = splits[-1]
+    others = [(rows, np.setdiff1d(held_out, judged)) for rows, held_out in splits[:-1]]
+    if others := [split for split in others if len(split[1])]:
+        return others, splits[-1]
+    cut = 3 * len(judged) // 4
+    return ([(train, judged[:cut])], (train, judged[cut:])) if cut else (splits, None)
