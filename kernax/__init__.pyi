@@ -1,6 +1,7 @@
 from . import io as io
 from . import kernels as kernels
 from . import losses as losses
+from . import plot as plot
 from .estimators.classifier import KernelClassifier as KernelClassifier
 from .estimators.kernel_ridge import KernelRidge as KernelRidge
 from .estimators.regressor import KernelRegressor as KernelRegressor

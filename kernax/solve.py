@@ -14,7 +14,7 @@ from kernax.losses import Logistic, MulticlassHinge, PiecewiseQuadratic, Softmax
 from kernax.matrices.buffers import build_matrix, typical_row
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.memory import is_large_file, require_memory
-from kernax.matrices.source import Source
+from kernax.matrices.source import BYTES_PER_ROW, Source
 from kernax.matrices.stored import store
 from kernax.solvers import exact, hessian
 from kernax.solvers.bases import AllRows, Basis, Centers, Features
@@ -27,8 +27,6 @@ from kernax.task import Task
 
 # Fits up to C = 100 have needed under half of this. One that is still going is handed to the exact solver.
 EPOCHS_BEFORE_FINISH = 256
-# What the stochastic solver remembers about one column of one row, with its copies.
-BYTES_PER_TARGET = 240
 # Beyond this many targets, steps that remember nothing are also the quicker way.
 MOST_REMEMBERED = 2**23
 # A streamed chunk's rows and targets together have at most this many numbers.
@@ -41,7 +39,7 @@ def should_stream(X: object, n_rows: int, n_columns: int, budget: int) -> bool:
     if n_rows <= 4608:
         return False
     is_wide = n_targets > MOST_REMEMBERED and not Hardware.current().is_gpu
-    return is_large_file(X) or is_wide or size + BYTES_PER_TARGET * n_targets > budget
+    return is_large_file(X) or is_wide or size + BYTES_PER_ROW * n_targets > budget
 
 
 def has_exact_finish(task: Task, settings: Settings) -> bool:
@@ -165,10 +163,17 @@ def _stream(
 ) -> Solution:
     source = task.source
     row_length = task.y.shape[1] + np.prod(source.rows.shape[1:] if hasattr(source.rows, "shape") else 1)
-    most = max(bucket(CHUNK_ENTRIES // int(row_length), 2304) // 2, 2304)
+    most = max(
+        bucket(
+            min(CHUNK_ENTRIES // int(row_length), source.budget // (32 * int(row_length) + BYTES_PER_ROW)),
+            2304,
+        )
+        // 2,
+        2304,
+    )
     parts = np.linspace(0, source.size, -(-source.size // most) + 1).astype(int)
     # The first chunk also serves as the preconditioner's sample.
-    first = task._replace(source=source.select(np.arange(min(max(parts[1], 9216), source.size))))
+    first = task._replace(source=source.select(np.arange(min(parts[1], source.size))))
 
     def learn(basis: Basis, start: Solution | None) -> Solution:
         def load(rows: slice, length: int) -> Chunk:

@@ -38,6 +38,8 @@ NON_NEGATIVE = Interval(Real, 0, None, closed="left")
 COUNT = Interval(Integral, 1, None, closed="left")
 # A model file adds these attributes, which a new fit outdates.
 FROM_FILES = ("feature_indices_", "noise_scale_", "density_marks_", "_label_order")
+# A fit that fails to converge on kernel values above this has lost every digit to rounding.
+LARGEST_ENTRY = 1e18
 # float32 predictions may be off by this share of the target's spread, or of the margin.
 PREDICTION_ERROR = 1e-3
 
@@ -295,7 +297,7 @@ class KernelEstimator(BaseEstimator):
             raise ValueError("X has no rows, but at least one is needed.")
         return results
 
-    def _report(self, solution: Solution) -> None:
+    def _report(self, source: Source, solution: Solution, objection: str | None = None) -> None:
         """Record how the fit ended. A broken model is an error, and an unfinished one a warning."""
         if not all(
             np.isfinite(part).all() for part in (solution.coef, solution.intercept, solution.objective)
@@ -304,10 +306,19 @@ class KernelEstimator(BaseEstimator):
                 "The dual coefficients or intercepts are not finite: kernel values or the loss overflowed. "
                 "Scale X and y (for example with StandardScaler), or lower gamma or degree."
             )
-        self.converged_, self.gap_ = bool(np.all(solution.converged)), float(np.max(solution.gap))
+        self.converged_, self.gap_ = (
+            bool(np.all(solution.converged)) and not objection,
+            float(np.max(solution.gap)),
+        )
+        if not self.converged_ and (largest := source.largest_entry()) > LARGEST_ENTRY:
+            raise ValueError(
+                f"Kernel values reach {largest:.1g}, so sums of them overflow the digits of float64. "
+                "Scale X (for example with StandardScaler), or lower gamma or degree."
+            )
         if not self.converged_:
             warnings.warn(
-                f"{type(self).__name__} stopped after {np.max(solution.n_iter):,} iterations with a gap of "
+                objection
+                or f"{type(self).__name__} stopped after {np.max(solution.n_iter):,} iterations with a gap of "
                 f"{self.gap_:.2g}, short of its tolerance. Scale the features (for example with "
                 "StandardScaler), regularise more, or raise max_iter, max_time or tol.",
                 ConvergenceWarning,

@@ -131,7 +131,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
                 solution = solve_ridge(*problem, settings)
                 self._keep_expansion(source, X, distinct.index, solution.coef, scale)
                 self.X_fit_, dual_coef = X, distinct.spread(solution.coef)
-            self._report(solution)
+            self._report(source, solution)
             self.dual_coef_ = dual_coef.reshape(-1, *y.shape[1:])
             self.intercept_ = solution.intercept.reshape(y.shape[1:])[()]
             self.n_iter_ = int(solution.n_iter)

@@ -56,6 +56,9 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         """What turns a problem's coefficients into those of a model with its margin at ±1."""
         return 1.0
 
+    def _solve(self, solver: DualSolver, problems: Sequence[Problem]) -> list[Outcome]:
+        return solver.solve(problems)
+
     def _check_feasible(self, pairs: Sequence[Pair]) -> None:
         pass
 
@@ -86,7 +89,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
                     for problem, pair, scale in zip(problems, pairs, self._scales, strict=True)
                 ]
             solver = self._solver(source, progress, hard_margin=np.isinf(C))
-            outcomes = solver.solve(problems)
+            outcomes = self._solve(solver, problems)
             self._scales: np.ndarray = np.array([self._scale(outcome) for outcome in outcomes])
             coef, bound = np.zeros((2, source.size, n_classes - 1))
             for pair, outcome, scale in zip(pairs, outcomes, self._scales, strict=True):
@@ -136,7 +139,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
                 for pair, whole in zip(pairs, outcomes, strict=True)
             ]
             for pair, problem, outcome, found in zip(
-                pairs, problems, solver.solve(problems), values, strict=True
+                pairs, problems, self._solve(solver, problems), values, strict=True
             ):
                 scores = problem.variables.y - outcome.residual + outcome.multipliers.mean()
                 np.copyto(found, self._scale(outcome) * scores, where=folds[pair.rows] == fold)

@@ -92,7 +92,7 @@ class RiskMinimizer(KernelEstimator):
         task, solution, self.centers_limit_ = train(
             task, self.solver, settings, self.optimizer, n_centers, self.max_centers, start
         )
-        self._report(solution)
+        self._report(source, solution)
         if self.centers_limit_ == "memory_budget":
             warnings.warn(
                 f"The model was still improving at {len(solution.coef):,} centres, which is all that the memory "

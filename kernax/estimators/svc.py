@@ -11,6 +11,10 @@ from kernax.losses import Hinge
 from kernax.solvers.dual import formulations
 from kernax.solvers.dual.batch import Outcome
 from kernax.solvers.dual.problem import Problem
+from kernax.solvers.dual.solver import DualSolver
+
+# A margin that has not shown itself at this tolerance counts as none.
+LEAST_TOL = 1e-8
 
 
 class SVC(PairwiseClassifier):
@@ -121,6 +125,37 @@ class NuSVC(PairwiseClassifier):
     def _problem(self, pair: Pair) -> Problem:
         return formulations.nu_classification(pair.rows, pair.signs, pair.weights, self.nu, self.tol)
 
+    def _solve(self, solver: DualSolver, problems: Sequence[Problem]) -> list[Outcome]:
+        """The model is divided by its margin, so a thin one magnifies the gap. Then `tol` is tightened."""
+        outcomes, problems = solver.solve(problems), list(problems)
+        while thin := [
+            i for i, o in enumerate(outcomes) if _is_blurred(o) and o.worst_gap <= problems[i].tol > LEAST_TOL
+        ]:
+            for i in thin:
+                problems[i] = (
+                    problems[i]
+                    .starting_at(outcomes[i].coef)
+                    ._replace(tol=max(problems[i].tol / 30, LEAST_TOL))
+                )
+            for i, outcome in zip(thin, solver.solve([problems[i] for i in thin]), strict=True):
+                outcomes[i] = outcome._replace(n_iter=outcome.n_iter + outcomes[i].n_iter)
+        return outcomes
+
     def _scale(self, outcome: Outcome) -> float:
-        margin = (outcome.multipliers[1] - outcome.multipliers[0]) / 2
-        return 1 / margin if margin > 0 else 1.0  # classes that overlap more than ν allows leave no margin
+        return 1 / _margin(outcome) if _margin(outcome) > 0 else 1.0
+
+    def _objection(self, outcomes: Sequence[Outcome]) -> str | None:
+        if not any(_is_blurred(outcome) and outcome.worst_gap <= self.tol for outcome in outcomes):
+            return None
+        return (
+            f"NuSVC found no margin: the classes overlap more than nu={self.nu} allows, so the best model is "
+            "a constant and these predictions are arbitrary. Raise nu, or use SVC."
+        )
+
+
+def _margin(outcome: Outcome) -> float:
+    return (outcome.multipliers[1] - outcome.multipliers[0]) / 2
+
+
+def _is_blurred(outcome: Outcome) -> bool:
+    return not _margin(outcome) > max(10 * outcome.worst_gap, LEAST_TOL)

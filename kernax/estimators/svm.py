@@ -85,7 +85,11 @@ class SupportVectorMachine(KernelEstimator):
         if any(outcome.is_inseparable for outcome in outcomes):
             raise InseparableError
         gap, n_iter = np.array([(outcome.worst_gap, outcome.n_iter) for outcome in outcomes]).T
-        self._report(Solution(coef, intercept, gap, gap, n_iter.astype(int), gap <= self.tol, False))
+        self._report(
+            source,
+            Solution(coef, intercept, gap, gap, n_iter.astype(int), gap <= self.tol, False),
+            self._objection(outcomes),
+        )
         n_groups, is_support = groups[-1] + 1, coef.any(axis=1)
         sizes = np.bincount(groups[is_support], minlength=n_groups)
         # LIBSVM's own answer is only good to about tol, so predictions need be no better.
@@ -108,6 +112,10 @@ class SupportVectorMachine(KernelEstimator):
         self.fit_status_ = int(not self.converged_)
         self.shape_fit_: tuple[int, ...] = getattr(X, "shape", (_num_samples(X),))
         self.n_iter_: Any = n_iter.astype(np.int32)
+
+    def _objection(self, outcomes: Sequence[Outcome]) -> str | None:
+        """Why the model is not to be trusted, whatever its gap."""
+        return None
 
     def _publish(
         self, support: np.ndarray, vectors: Any, coef: np.ndarray, counts: np.ndarray, intercept: np.ndarray

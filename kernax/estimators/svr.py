@@ -14,12 +14,16 @@ from kernax.estimators.svm import COST, FRACTION, SupportVectorMachine
 from kernax.estimators.targets import read_values
 from kernax.losses import EpsilonInsensitive
 from kernax.solvers.dual import formulations
+from kernax.solvers.dual.batch import Outcome
 from kernax.solvers.dual.problem import Problem
 
 
 class SingleProblem(SupportVectorMachine):
     def _problem(self, rows: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Problem:
         raise NotImplementedError
+
+    def _intercept(self, outcome: Outcome) -> float:
+        return outcome.multipliers.mean()
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, is_supervised: bool = True) -> Self:
         with self._fitting(X, y, sample_weight) as progress:
@@ -34,7 +38,7 @@ class SingleProblem(SupportVectorMachine):
                 problem = problem.starting_near(previous[problem.variables.row, 0])
             (outcome,) = self._solver(source, progress).solve([problem])
             coef = np.bincount(problem.variables.row, outcome.coef)[:, None]
-            intercept, groups = outcome.multipliers.mean(keepdims=True), np.zeros(source.size, int)
+            intercept, groups = np.array([self._intercept(outcome)]), np.zeros(source.size, int)
             self._keep(source, X, distinct, coef, getattr(self, "C", 1.0), intercept, [outcome], groups)
             self.n_iter_ = int(self.n_iter_[0])
         return self
@@ -168,6 +172,10 @@ class OneClassSVM(OutlierMixin, SingleProblem):
 
     def _problem(self, rows: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Problem:
         return formulations.one_class(rows, weights, self.nu, self.tol)
+
+    def _intercept(self, outcome: Outcome) -> float:
+        """Rows on the boundary belong inside, so it is drawn on the far side of their rounding."""
+        return outcome.multipliers[0] + outcome.worst_gap + 1e-12 * abs(outcome.multipliers[0])
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find a region that holds all but about ν of the rows. y is ignored."""

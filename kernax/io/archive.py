@@ -36,6 +36,7 @@ STATE = (
     "dual",
     "weight_seen",
     "n_rows_seen",
+    "stream",
 )
 
 

@@ -1,5 +1,6 @@
 """The kernel matrix as solvers see it: blocks, a diagonal, and products taken tile by tile."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -22,6 +23,7 @@ TILE_ROWS = 4608
 GPU_STRETCH = 8
 # The block that a round trip forms and reads back.
 TRIP_ENTRIES = 2304 * 2304
+MAX_STRIPS = 16
 
 
 class Selection(NamedTuple):
@@ -133,12 +135,27 @@ class KernelMatrix(PyTree):
             mirror = self.replace(X=self.Z, Z=self.X, n_rows=self.n_columns, n_columns=self.n_rows)
             return mirror.product(amounts, columns=whole), notes
 
-        def visit(tile: tuple[Array, Any]) -> tuple[Array, Any]:
-            block = self.strip(tile[0])
-            amounts, notes = respond(times(block, V.astype(self.dtype)).astype(V.dtype), tile[1])
-            return (amounts.T.astype(self.dtype) @ block).T.astype(V.dtype), notes
+        # One wide block is half as fast on a CPU as several narrow ones, whose memory XLA reuses.
+        n_strips = 1 if self.is_stored or self.hardware.is_gpu else min(-(-len(V) // 4608), MAX_STRIPS)
+        edges = np.linspace(0, len(V), n_strips + 1).astype(int)
+        strips = [slice(*pair) for pair in itertools.pairwise(edges)]
 
-        height = tile_length(len(rows), max(TRIP_ENTRIES * self._stretch**2 // len(V), 144))
+        def visit(tile: tuple[Array, Any]) -> tuple[Array, Any]:
+            blocks = (
+                [self.strip(tile[0])]
+                if n_strips == 1
+                else [self.block(tile[0], self.columns.index[s]) for s in strips]
+            )
+            values = sum(
+                times(block, V[s].astype(self.dtype)).astype(V.dtype)
+                for block, s in zip(blocks, strips, strict=True)
+            )
+            amounts, notes = respond(values, tile[1])
+            return jnp.hstack([amounts.T.astype(self.dtype) @ block for block in blocks]).T.astype(
+                V.dtype
+            ), notes
+
+        height = tile_length(len(rows), max(TRIP_ENTRIES * self._stretch**2 // len(V), 576))
         if height == len(rows):
             return visit((rows, per_row))
         sums, notes = lax.map(visit, split((rows, per_row), height))

@@ -11,6 +11,7 @@ import numpy as np
 from kernax._hardware import Hardware
 
 MEGABYTE = 2**20
+LARGE_FILE = 64 * MEGABYTE
 _UNITS = {"kb": 2**10, "mb": 2**20, "gb": 2**30, "tb": 2**40}
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -44,7 +45,7 @@ def is_large_file(X: object) -> bool:
     base = X
     while isinstance(base, np.ndarray):
         base = base.base
-    return isinstance(X, np.ndarray) and isinstance(base, mmap.mmap) and X.nbytes > 64 * MEGABYTE
+    return isinstance(X, np.ndarray) and isinstance(base, mmap.mmap) and X.nbytes > LARGE_FILE
 
 
 def require_memory(needed: float, budget: int, job: str, remedy: str) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
@@ -39,6 +40,8 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # Up to this many rows float64 costs less than finding out whether float32 would do.
 FLOAT64_ROWS = 1152
 PROBE_ROWS = 144
+# About the least that a solver keeps for a row, with its copies and padding.
+BYTES_PER_ROW = 240
 
 
 class EntryErrors(NamedTuple):
@@ -96,6 +99,10 @@ class Source:
 
     def matrix(self, dtype: np.dtype, centers: Array | None = None) -> KernelMatrix:
         """The rows in use against themselves, or against `rows[centers]`."""
+        row_bytes = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self.rows)) * dtype.itemsize
+        needed = self.size * (row_bytes + BYTES_PER_ROW) // len(Hardware.current().devices)
+        remedy = "use KernelClassifier or KernelRegressor, which can take the rows a chunk at a time"
+        require_memory(needed, self.budget, f"Working on {self.size:,} rows at once", remedy)
         origin, n_columns = self.origin, self.size if centers is None else len(centers)
         pool = self.rows if self.given_centers is None else self.given_centers
         Z = None if centers is None else to_buffer(pool, centers, origin, dtype, center_length(n_columns))
@@ -130,6 +137,10 @@ class Source:
         typical, worst, largest_entry = self.float32_errors
         is_enough = worst <= 0.02 * largest_entry and np.all(rounding(typical, coef) <= allowed_error)
         return FLOAT32 if is_enough else FLOAT64
+
+    def largest_entry(self) -> float:
+        """Among some of the rows."""
+        return float(self._entry_errors(FLOAT64).largest_entry)
 
     def _entry_errors(self, dtype: np.dtype) -> EntryErrors:
         """Measure rounding on evenly spread rows, and on those farthest from the origin."""
@@ -176,6 +187,9 @@ class TableSource(Source):
     @functools.cached_property
     def float32_errors(self) -> EntryErrors:
         return NOT_WORTH_TRYING  # the values are already there, so nothing would be saved
+
+    def largest_entry(self) -> float:
+        return np.abs(np.diagonal(self.rows)).max()
 
 
 def center_length(n_centers: int) -> int:

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import lax
 
-from kernax._arrays import Array, count_rows
+from kernax._arrays import Array, count_rows, fixed_noise
+from kernax._compile import compiled
 from kernax._pytree import PyTree, static
 from kernax.kernels import Kernel
 from kernax.matrices.matrix import KernelMatrix, Selection
@@ -54,6 +55,10 @@ class Basis(PyTree):
         """The gradient of ½‖f‖², less `weights`. It is zero if the basis is orthonormal."""
         return jnp.zeros_like(weights)
 
+    def follow_overlap(self, last: Array, weights: Array) -> Array:
+        """The overlap for the next run of steps. It costs centres², so they share one."""
+        return last
+
     def squared_norm(self, weights: Array, values: Array) -> Array:
         """‖f‖² for each column, apart from the `overlap`, given f's values on all the rows."""
         return jnp.sum(weights**2, axis=0)
@@ -92,10 +97,21 @@ class Centers(Basis):
     """Nyström's features W·k(Z, x), in which the penalty is ‖weights‖², or near it if W is in blocks."""
 
     whitening: Whitening
+    crowding: Array = 1.0
+    """The largest ratio of ‖f‖² to ‖weights‖²."""
 
     @classmethod
     def of(cls, matrix: KernelMatrix, dtype: jnp.dtype, definite: bool, block: int | None) -> "Centers":
-        return cls(matrix, whiten_centers(matrix, dtype, definite, block))
+        basis = cls(matrix, whiten_centers(matrix, dtype, definite, block))
+        return basis.replace(crowding=basis._measure_crowding()) if block else basis
+
+    @compiled()
+    def _measure_crowding(self) -> Array:
+        def power_step(_: int, weights: Array) -> Array:
+            return self._penalty_gradient(self.coefficients(weights / jnp.linalg.norm(weights)))
+
+        start = fixed_noise(self.size, 1).astype(self.whitening.jitter.dtype)
+        return jnp.maximum(jnp.linalg.norm(lax.fori_loop(0, 5, power_step, start)), 1)
 
     def coefficients(self, weights: Array) -> Array:
         return self.whitening.whitener.transposed(weights)
@@ -114,6 +130,10 @@ class Centers(Basis):
         if self.whitening.whitener.arms is None:
             return super().overlap(weights)
         return self._penalty_gradient(self.coefficients(weights)) - weights
+
+    def follow_overlap(self, last: Array, weights: Array) -> Array:
+        # Steps would overshoot if the overlap caught up at once.
+        return last + (self.overlap(weights) - last) * jnp.minimum(1.5 / self.crowding, 1)
 
     def blur(self, weights: Array) -> Array:
         return jnp.sum(self.whitening.jitter * self.coefficients(weights) ** 2, axis=0) / 2

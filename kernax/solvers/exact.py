@@ -50,7 +50,10 @@ def solve_exact(
     xp = namespace(weights, C)
     cost = xp.where(weights > 0, C, 0) * weights
     if isinstance(loss, MulticlassHinge):
-        return solve_joint_hinge(matrix, y, cost, settings, init)
+        solution = solve_joint_hinge(matrix, y, cost, settings, init)
+        if not source.is_traced and np.isinf(C) and np.isinf(solution.gap):
+            raise InseparableError
+        return solution
     if not source.is_traced and np.isinf(C):
         raise ValueError(f"With C=inf, {type(loss).__name__} has no minimum to find. Use a finite C.")
     return solve_newton(matrix, loss, y, cost, settings, init)

@@ -67,7 +67,7 @@ def apply(A: Array, V: Array) -> Array:
 
 def apply_transpose(A: Array, V: Array) -> Array:
     """`apply` for Aᵀ, in the form that XLA computes without transposing A."""
-    return (V.T.astype(A.dtype) @ A).T.astype(V.dtype)
+    return (V.mT.astype(A.dtype) @ A).mT.astype(V.dtype)
 
 
 class Arrow(NamedTuple):
@@ -85,18 +85,17 @@ class Arrow(NamedTuple):
         if self.arms is None:
             return apply(self.corner, V)
         shared, own = jnp.split(V, [len(self.corner)])
-        blocks = (self.arms, own.reshape(*self.arms.shape[:2], -1))
-        rest = lax.map(lambda block: apply(block[0], jnp.vstack([shared, block[1]])), blocks)
-        return jnp.vstack([apply(self.corner, shared), rest.reshape(own.shape)])
+        own = own.reshape(*self.arms.shape[:2], -1)
+        inputs = jnp.concatenate([jnp.broadcast_to(shared, (len(own), *shared.shape)), own], axis=1)
+        return jnp.vstack([apply(self.corner, shared), apply(self.arms, inputs).reshape(-1, V.shape[1])])
 
     def transposed(self, V: Array) -> Array:
         if self.arms is None:
             return apply_transpose(self.corner, V)
         shared, own = jnp.split(V, [len(self.corner)])
-        blocks = (self.arms, own.reshape(*self.arms.shape[:2], -1))
-        through, rest = jnp.split(
-            lax.map(lambda block: apply_transpose(*block), blocks), [len(shared)], axis=1
-        )
+        # Fused with what follows, XLA would compute this product five times more slowly.
+        spread = lax.optimization_barrier(apply_transpose(self.arms, own.reshape(*self.arms.shape[:2], -1)))
+        through, rest = jnp.split(spread, [len(shared)], axis=1)
         return jnp.vstack([apply_transpose(self.corner, shared) + through.sum(0), rest.reshape(own.shape)])
 
     def solve_transposed(self, V: Array) -> Array:

@@ -20,6 +20,7 @@ from kernax._pytree import PyTree
 from kernax.losses import MulticlassHinge
 from kernax.matrices.matrix import KernelMatrix, Selection
 from kernax.solvers.driver import Settings, Solution, Status, repeat, run
+from kernax.solvers.dual.problem import has_no_margin
 from kernax.solvers.dual.smo import STEPS_BETWEEN_CHECKS, argmax, lane_argmax
 
 SET_SIZE = 288
@@ -76,10 +77,15 @@ class JointHinge(PyTree):
             violations.max() <= jnp.abs(drift).max(),
         )
         n_iter = state.status.n_iter + jnp.maximum(n_moves, len(rows))
-        done = ~(gap > state.tol) | (n_iter >= self.max_iter)
+        done = ~(gap > state.tol) | (n_iter >= self.max_iter) | self.is_inseparable(state)
         return state._replace(
             intercept=state.intercept + (is_due & ~done) * drift, status=Status(gap, n_iter, done)
         )
+
+    def is_inseparable(self, state: JointState) -> Array:
+        size = self.matrix.diagonal(self.matrix.rows.index[:72]).mean()
+        is_thin = has_no_margin(jnp.sum(state.coef * state.values), jnp.sum(state.coef * self.y), size)
+        return jnp.isinf(self.cost).any() & is_thin
 
     def hurried(self) -> None:
         return None
@@ -127,7 +133,10 @@ def _improve(block: Array, upper: Array, coef: Array, residual: Array, target: A
 def solve_joint_hinge(
     matrix: KernelMatrix, y: Array, cost: Array, settings: Settings, init: Solution | None
 ) -> Solution:
-    """Stop when fresh values put both the violations and the relative duality gap within tol."""
+    """Stop when fresh values put both the violations and the relative duality gap within tol.
+
+    The gap is infinite if a hard margin does not exist.
+    """
     length, tol = count_rows(matrix.X), settings.tol
     max_iter = np.int32(min(settings.max_iter or 5000 * (1000 + len(y)), 2e9))
     solver = JointHinge(matrix, pad(y, length), pad(cost, length)[:, None], 0.0, max_iter)
@@ -179,9 +188,9 @@ def _check(solver: JointHinge, state: JointState, tol: Array) -> JointState:
     losses = MulticlassHinge().value(solver.y, solver.y - residual)
     objective = penalty + jnp.sum(jnp.where(jnp.isinf(solver.cost), 0, solver.cost)[:, 0] * losses)
     violation = jnp.maximum(violations.max(), jnp.abs(drift).max())
-    gap = jnp.maximum(
-        violation, 1 - (jnp.sum(state.coef * (solver.y - state.intercept)) - penalty) / objective
-    )
-    done = ~(gap > tol) | (state.status.n_iter >= solver.max_iter)
+    duality_gap = 1 - (jnp.sum(state.coef * (solver.y - state.intercept)) - penalty) / objective
+    gap = jnp.where(jnp.isinf(solver.cost).any(), violation, jnp.maximum(violation, duality_gap))
+    gap = jnp.where(solver.is_inseparable(state), jnp.inf, gap)
+    done = ~(gap > tol) | (state.status.n_iter >= solver.max_iter) | jnp.isinf(gap)
     tighter = jnp.where(violation <= state.tol, state.tol / 4, state.tol)
     return state._replace(tol=tighter, objective=objective, status=Status(gap, state.status.n_iter, done))

@@ -124,4 +124,5 @@ class KernelRidgeCV(KernelRidge):
             self.X_fit_, self.dual_coef_ = X, distinct.spread(coef).reshape(y.shape)
             self.intercept_, self.alpha_ = (part.reshape(y.shape[1:])[()] for part in (intercept, chosen))
             self.cv_errors_ = errors.reshape(len(alphas), *y.shape[1:])
+            self.converged_ = True
         return self

@@ -9,7 +9,7 @@ from kernax._arrays import Array, take
 from kernax._pytree import PyTree, static
 from kernax.matrices.matrix import KernelMatrix, Selection, rounding
 from kernax.solvers.driver import Status
-from kernax.solvers.dual.problem import Extremes, Variables, of_group
+from kernax.solvers.dual.problem import Extremes, Variables, has_no_margin, of_group
 from kernax.solvers.dual.smo import lane_argmax, smo
 
 # A working set is solved until its gap is this share of the whole problem's. Going further is wasted,
@@ -75,12 +75,11 @@ class Decomposition(PyTree):
         return rounding(self.matrix.entry_error, coef) + 4 * jnp.finfo(coef.dtype).eps * largest
 
     def is_inseparable(self, point: Point) -> Array:
-        """Whether a hard margin is provably thinner than 1e-5 of a row's norm, which counts as none."""
         if not self.hard_margin:
             return jnp.bool_(False)
         coef, y = point.coef, self.variables.y
-        squared_margin = coef @ (y - point.residual) / (coef @ y) ** 2
-        return squared_margin < 1e-10 * self.matrix.diagonal(jnp.maximum(self.variables.row[:72], 0)).mean()
+        size = self.matrix.diagonal(jnp.maximum(self.variables.row[:72], 0)).mean()
+        return has_no_margin(coef @ (y - point.residual), coef @ y, size)
 
     def _extremes(self, point: Point, among: Array) -> tuple[Array, Array, Extremes]:
         gains = jnp.where(among, point.residual + self.variables.rise(point.coef), -jnp.inf)

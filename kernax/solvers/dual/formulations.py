@@ -41,8 +41,9 @@ def _fill(capacity: np.ndarray, total: float) -> np.ndarray:
 
 def one_class(rows: np.ndarray, weights: np.ndarray, nu: float, tol: float) -> Problem:
     """The smallest ‖f‖ with 0 ≤ a ≤ weights and Σa = ν Σ weights (Schölkopf et al., 2001)."""
+    # Decision values are as small as Σa, so where that is below 1 the tolerance follows it.
     start = weights if nu == 1 else _fill(weights, nu * weights.sum())
-    return Problem(Variables(rows, 0.0, 0.0, weights), start, tol)
+    return Problem(Variables(rows, 0.0, 0.0, weights), start, tol * min(nu * weights.sum(), 1))
 
 
 def _two_sided(

@@ -85,6 +85,11 @@ class Extremes(NamedTuple):
         return jnp.where(has_gain & has_loss, total / 2, total)
 
 
+def has_no_margin(squared_norm: Array, linear_term: Array, diagonal: Array) -> Array:
+    """Whether aᵀKa and yᵀa prove a hard margin thinner than 1e-5 of a row's norm, which counts as none."""
+    return squared_norm / linear_term**2 < 1e-10 * diagonal
+
+
 def by_group(
     gains: Array, losses: Array, group: Array, n_groups: int, largest: Callable[[Array], Array] = jnp.max
 ) -> list[tuple[Array, Array]]:

@@ -26,6 +26,8 @@ SET_SIZE = 1152
 GPU_SET_SIZE = 1024
 # Twice the multiprocessors of an H100.
 GPU_LANES = 264
+# Most small problems end within this many steps, and so in one call.
+FIRST_STEPS = 4
 
 
 class Options(NamedTuple):
@@ -133,7 +135,7 @@ class DualSolver:
 
         def run_lane(batch: Batch, start: Array) -> Outcome:
             lean = self._matrix.dtype == np.float32 and not is_gpu
-            state = run(batch, batch.start(start, self._cache), progress, first_steps=4, lean=lean)
+            state = run(batch, batch.start(start, self._cache), progress, first_steps=FIRST_STEPS, lean=lean)
             self._cache = state.cache
             return on_host(state.outcome)
 

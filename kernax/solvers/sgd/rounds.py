@@ -28,7 +28,7 @@ PLAIN_STEPS = optax.sgd(learning_rate=1.0)
 # Most fits at moderate C end within this, and so pay for only one preconditioner.
 FIRST_ROUND = 8
 # The share of a Newton step that a batch takes. From 0.1 to 0.5 the epochs differ little.
-PRIMAL_STEP = 0.3
+PRIMAL_STEP = 0.2
 # Rows far from any bend keep this share of the top stiffness, in case they come back.
 LEAST_STIFFNESS = 0.03
 MAX_BATCH = 2304
@@ -78,12 +78,10 @@ def solve_sgd(
 
 
 def batch_length(basis: Basis) -> int:
-    """Each batch reads the preconditioner, so a larger one, or a faster device, needs longer batches."""
-    length = count_rows(basis.matrix.X)
-    stretch = 32 if basis.matrix.hardware.is_gpu else 4 if basis.size > 4608 else 1
-    return tile_length(
-        length, min(length // MIN_BATCHES, MAX_BATCH * stretch * len(basis.matrix.hardware.devices))
-    )
+    """Short batches need fewer epochs, until they are far shorter than the list of weights."""
+    length, hardware = count_rows(basis.matrix.X), basis.matrix.hardware
+    longest = max(MAX_BATCH * len(hardware.devices) * (32 if hardware.is_gpu else 1), 9 * basis.size // 32)
+    return tile_length(length, min(length // MIN_BATCHES, MAX_BATCH if basis.norm_needs_values else longest))
 
 
 @compiled()
@@ -109,6 +107,7 @@ def _start(
         best=Answer(function, unknown, unknown, jnp.zeros_like(unknown)),
         scores=jnp.zeros_like(y),
         drift=jnp.zeros_like(y),
+        overlap=basis.overlap(function.weights),
         optimizer_state=None,
         n_steps=jnp.int32(0),
         is_finished=jnp.bool_(False),
@@ -126,7 +125,7 @@ def _next_round(
     max_epochs: Array,
     optimizer: optax.GradientTransformation,
 ) -> tuple[Round, Search]:
-    state, epoch, length = search.state, search.state.status.n_iter, len(risk.y)
+    state, epoch = search.state, search.state.status.n_iter
     shape, level, reach = _curvatures(risk, search)
     shared_level = jnp.exp(jnp.mean(jnp.log(level)))
     stiffness = PRIMAL_STEP * shared_level * shape * risk.cost[:, 0]

@@ -20,6 +20,8 @@ from kernax.solvers.sgd.certificate import Answer, Candidate, Function, Memory, 
 FORGETTING = 5
 # XLA copies the state at the branch that ends a step, so a step is many batches.
 BATCHES_PER_STEP = 64
+# A step ends after about this many kernel values, to give Python its turn.
+ENTRIES_PER_STEP = 2**29
 
 
 class SGDState(NamedTuple):
@@ -32,6 +34,7 @@ class SGDState(NamedTuple):
     """The candidate's scores at the last epoch that was a power of two."""
     drift: Array
     """How far they had moved since the power of two before."""
+    overlap: Array
     optimizer_state: Any
     n_steps: Array
     is_finished: Array
@@ -71,12 +74,17 @@ class Round(PyTree):
         noise = jnp.asarray(fixed_noise(61, most))[state.status.n_iter % 61]
         order = jnp.argsort(jnp.where(jnp.arange(most) < self.n_batches, noise, jnp.inf))
         first = state.n_steps % self.n_batches
-        last = jnp.minimum(first + BATCHES_PER_STEP, self.n_batches)
-        # This costs centres², so the batches of a step share it.
-        overlap = self.risk.basis.overlap(state.current.weights)
-        state = lax.fori_loop(
-            first, last, lambda turn, state: self._learn_from(state, order[turn], overlap), state
+        basis = self.risk.basis
+        count = min(
+            BATCHES_PER_STEP, 1 << (ENTRIES_PER_STEP // (self.batch_length * basis.size)).bit_length()
         )
+        last = jnp.minimum(first + count, self.n_batches)
+        is_due = first % (2 * BATCHES_PER_STEP) == 0
+        overlap = lax.cond(
+            is_due, basis.follow_overlap, lambda last, _: last, state.overlap, state.current.weights
+        )
+        state = state._replace(overlap=overlap)
+        state = lax.fori_loop(first, last, lambda turn, state: self._learn_from(state, order[turn]), state)
         return lax.cond(state.n_steps % self.n_batches == 0, self._end_epoch, lambda state: state, state)
 
     def hurried(self) -> None:
@@ -96,7 +104,7 @@ class Round(PyTree):
         leverage = self.stiffness[rows] * self.preconditioner.leverage(rows, probed)
         return 1 / (1 + (self.n_batches - 1) * leverage[:, None])
 
-    def _learn_from(self, state: SGDState, number: Array, overlap: Array) -> SGDState:
+    def _learn_from(self, state: SGDState, number: Array) -> SGDState:
         risk, basis, candidate = self.risk, self.risk.basis, state.candidate
         positions, rows = self._batch(number)
         columns = [
@@ -126,7 +134,7 @@ class Round(PyTree):
         # As in SAGA, the batch's change stands in for the change that every batch has yet to make.
         expected = jax.tree.map(lambda total, batch: total + self.n_batches * batch, memory.total, change)
         gradient = self.preconditioner.encode(
-            state.current.weights + overlap - expected.weights, -expected.intercept
+            state.current.weights + state.overlap - expected.weights, -expected.intercept
         )
         gradient *= self.primal_step * ~(is_first & self.is_warm)
         unit = self.preconditioner.unit(

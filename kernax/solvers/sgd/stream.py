@@ -61,6 +61,7 @@ class Learning(NamedTuple):
     """The rows learnt from so far, repeats included."""
     moments: Array
     """Running means of the loss, of the pull's size, and of whether a row pulls."""
+    overlap: Array
     optimizer_state: Any
 
 
@@ -105,7 +106,7 @@ class Learner(PyTree):
         full = max(BATCH, basis.size)
         length = tile_length(len(chunk.y), full * len(chunk.matrix.hardware.devices))
         fixed = jnp.hstack([basis.coefficients(frozen.weights), preconditioner.probes])
-        overlap = basis.overlap(state.current.weights)
+        overlap = basis.follow_overlap(state.overlap, state.current.weights)
         # A joint loss spreads its curvature over the classes, though far from evenly.
         sharing = max(0.6 * n_columns / len(self.level), 1)
 
@@ -151,7 +152,7 @@ class Learner(PyTree):
             share = FORGETTING * size / (state.n_seen + FORGETTING * size)
             moments = blend(state.moments, sums[:3] / (mean_cost * size), jnp.minimum(share, 0.2))
             return Learning(
-                current, blend(state.average, current, share), n_seen, moments, optimizer_state
+                current, blend(state.average, current, share), n_seen, moments, overlap, optimizer_state
             ), frozen_losses + sums[3]
 
         return lax.fori_loop(0, -(-n_rows // length), learn_from, (state, jnp.zeros_like(self.level)))
@@ -189,7 +190,9 @@ def _start(
     learner = Learner(None, loss, preconditioner, level, total_cost, risk.outlying_loss, unit, optimizer)
     moments = jnp.stack([pull * residual, pull, jnp.ones_like(pull)])
     optimizer_state = optimizer.init(preconditioner.encode(*function))
-    return learner, Learning(function, function, jnp.zeros((), y.dtype), moments, optimizer_state)
+    return learner, Learning(
+        function, function, jnp.zeros((), y.dtype), moments, basis.overlap(function.weights), optimizer_state
+    )
 
 
 class _Epochs(NamedTuple):

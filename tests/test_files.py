@@ -1,0 +1,236 @@
+"""Data files, LIBSVM's model files and kernax's own."""
+
+import bz2
+import gzip
+import json
+import lzma
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from problems import classification, regression
+from scipy import sparse
+from sklearn.base import clone, is_classifier
+from sklearn.model_selection import RepeatedKFold
+
+import kernax
+from kernax import kernels
+from kernax.io import read_data, read_libsvm_model, write_libsvm_model
+from kernax.io.data import FormatError, format_rows
+
+CLEAN = "1 1:0.5 3:-2\n-1\n2 2:1e-3 3:4\n"
+SAVED = Path(__file__).with_name("saved")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("files")
+
+
+def written(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("bom", "\ufeff" + CLEAN),
+        ("crlf", CLEAN.replace("\n", "\r\n")),
+        ("cr", CLEAN.replace("\n", "\r")),
+        ("tabs", CLEAN.replace(" ", "\t ")),
+        ("blank", "\n" + CLEAN.replace("\n", " \n\n").rstrip()),
+        ("unsorted", "+1 3:-2 1:.5\n-1.0\n2 3:4 2:0.001\n"),
+        ("comments", b"# caf\xe9 my_data\n" + CLEAN.replace("\n", " # 9:9\n").encode()),
+        ("queries", "1 qid:3 1:0.5 3:-2\n-1 qid:3\n2 qid:4 2:1e-3 3:4\n"),
+        ("a.gz", gzip.compress(CLEAN.encode(), mtime=0)),
+        ("a.bz2", bz2.compress(CLEAN.encode())),
+        ("a.xz", lzma.compress(CLEAN.encode())),
+    ],
+    ids=lambda value: value if len(value) < 10 else "",
+)
+def test_files_as_people_save_them(name, content, tmp_path):
+    data = read_data(written(tmp_path / name, content))
+    assert data.columns().toarray().tolist() == [[0.5, 0, -2], [0, 0, 0], [0, 1e-3, 4]]
+    assert data.y.tolist() == [1, -1, 2] and data.weights is None
+
+
+def test_costs_index_zero_and_very_wide_files(tmp_path):
+    data = read_data(written(tmp_path / "a", "1 cost:2.5 0:7 2:1\n2 2000000000:3\n"))
+    assert data.weights.tolist() == [2.5, 1] and data.own_indices.tolist() == [0, 2, 2000000000]
+    assert data.columns([2, 1]).toarray().tolist() == [[1, 0], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("1,0.5,2", "CSV"),
+        ("1 0.5 2", "not index:value"),
+        ("1 2:1 2:3", "index 2 appears twice"),
+        ("1 2:nan", "feature 2 is 'nan'.*imputed"),
+        ("1 2:1e999", "not a finite number"),
+        ("1 2:1_0", "not a finite number"),
+        ("1 2147483647:1", "from 0 to 2,147,483,646"),
+        ("1 -3:1", "index is '-3'"),
+        ("1:2 3:4", "starts with its label"),
+        ("1 cost:-1", "at least 0"),
+        ("\x001\x00 \x00", "not UTF-8"),
+    ],
+)
+def test_bad_lines_are_named(line, cause, tmp_path):
+    with pytest.raises(FormatError, match=f"bad.txt, line 5: .*{cause}"):
+        read_data(written(tmp_path / "bad.txt", f"{CLEAN}\n{line}\n"))
+
+
+@given(
+    st.lists(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=4, max_size=4), min_size=1)
+)
+def test_rows_round_trip(folder, table):
+    table, indices = np.array(table), np.array([0, 5, 70])
+    data = read_data(
+        written(folder / "rows", "".join(format_rows(map(repr, table[:, 0].tolist()), table[:, 1:], indices)))
+    )
+    assert_array_equal(np.column_stack([data.y, data.columns(indices).toarray()]), table)
+
+
+def scores(model, X):
+    return getattr(model, "decision_function", model.predict)(X)
+
+
+@given(
+    st.sampled_from(["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"]),
+    st.sampled_from(["linear", "poly", "rbf", "precomputed"]),
+    st.integers(2, 4),
+    st.randoms(),
+)
+def test_models_round_trip_in_both_formats(folder, name, kernel, n_classes, random):
+    model = getattr(kernax, name)(kernel=kernel)
+    X, y = classification(60, n_classes=n_classes)
+    X = X @ X.T if kernel == "precomputed" else X
+    model.set_params(**{"probability": True} if is_classifier(model) else {}).fit(X, y)
+    model._label_order = np.array(random.sample(range(n_classes), n_classes))
+    write_libsvm_model(model, folder / "model")
+    kernax.save(model, folder / "model.npz")
+    for loaded in read_libsvm_model(folder / "model", X.shape[1]), kernax.load(folder / "model.npz"):
+        assert_allclose(scores(loaded, X), scores(model, X), atol=1e-9)
+        if is_classifier(model):
+            assert_allclose(loaded.predict_proba(X), model.predict_proba(X), atol=1e-9)
+            assert_array_equal(loaded.predict(X), model.predict(X))
+
+
+@pytest.fixture(scope="module")
+def originals(folder):
+    model = kernax.SVC(probability=True, random_state=0).fit(*classification(12, n_classes=3))
+    write_libsvm_model(model, folder / "original")
+    kernax.save(model, folder / "original.npz")
+    contents = [(folder / name).read_bytes() for name in ("original", "original.npz")]
+    return model, {read_data: CLEAN.encode(), read_libsvm_model: contents[0], kernax.load: contents[1]}
+
+
+@settings(max_examples=600)
+@given(
+    st.sampled_from([read_data, read_libsvm_model, kernax.load]),
+    st.integers(0, 10**6),
+    st.sampled_from([0, 1, 5, 10**6]),
+    st.sampled_from([b"", b"\n", b"-", b"9e9", b":", b" ", b"\0", b"\xff", b"0"]),
+)
+def test_mutated_files_load_or_give_a_clear_error(folder, originals, read, place, n_lost, insertion):
+    model, content = originals[0], originals[1][read]
+    place %= len(content)
+    try:
+        loaded = read(written(folder / "mutated", content[:place] + insertion + content[place + n_lost :]))
+    except ValueError as error:
+        assert "mutated" in str(error)
+    else:
+        if read is kernax.load:  # its checksums leave no damage unseen
+            assert_array_equal(
+                loaded.predict_proba(model.support_vectors_), model.predict_proba(model.support_vectors_)
+            )
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        kernax.KernelClassifier(
+            "logistic", class_weight={"a": 2}, random_state=np.random.RandomState(0), warm_start=True
+        ),
+        kernax.KernelRegressor(kernax.losses.Huber(0.5), kernel="linear"),
+        kernax.KernelRidge(kernel=2 * kernels.RBF([1, 2]).on([0, 1]) + kernels.Matern() * kernels.BSpline()),
+        kernax.KernelRidgeCV(cv=RepeatedKFold(n_splits=2, n_repeats=2, random_state=0)),
+        kernax.GradientSearchCV(kernax.KernelRidge(kernel="rbf"), max_iter=4),
+        kernax.SVC(C=np.inf, gamma=10),
+    ],
+    ids=lambda model: type(model).__name__,
+)
+def test_saved_estimators_are_whole(model, tmp_path):
+    X, y = classification(60) if is_classifier(model) else regression(60)
+    X, y = (
+        pd.DataFrame(X, columns=["é", "=1+1", "c"]),
+        pd.Series(np.where(y > 0, "a", "007") if is_classifier(model) else y),
+    )
+    kernax.save(model := clone(model).fit(X, y), tmp_path / "model")
+    loaded = kernax.load(tmp_path / "model")
+    assert_array_equal(loaded.predict(X), model.predict(X))
+    assert (
+        vars(loaded).keys() == vars(model).keys()
+        and repr(loaded).split("0x")[0] == repr(model).split("0x")[0]
+    )
+    assert_array_equal(loaded.fit(X, y).predict(X), model.fit(X, y).predict(X))
+
+
+def log_density(X):
+    return -(X**2)
+
+
+def test_own_functions_must_be_handed_over(tmp_path):
+    X, y = regression(60)
+    model = kernax.fit(
+        kernels.ConditionalExpectation(log_density, np.ones(3)), kernax.losses.Squared(), X, y, solver="exact"
+    )
+    kernax.save(model, tmp_path / "model")
+    with pytest.raises(ValueError, match=r"custom=\[log_density\]"):
+        kernax.load(tmp_path / "model")
+    assert_array_equal(kernax.load(tmp_path / "model", custom=[log_density])(X), model(X))
+
+
+def test_sparse_models_and_streams_go_on_after_loading(tmp_path):
+    X, y = regression(60)
+    kernax.save(model := kernax.SVR().fit(sparse.csr_array(X), y), tmp_path / "model")
+    assert_array_equal(kernax.load(tmp_path / "model").predict(X), model.predict(X))
+    kernax.save(model := kernax.KernelRegressor().partial_fit(X[:30], y[:30]), tmp_path / "model")
+    assert_allclose(
+        *(each.partial_fit(X[30:], y[30:]).predict(X) for each in (model, kernax.load(tmp_path / "model"))),
+        atol=1e-2,
+    )
+
+
+def test_a_newer_file_is_refused_and_a_failed_write_loses_nothing(tmp_path, monkeypatch):
+    path = tmp_path / "model"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("header.json", json.dumps({"version": 99, "written_by": "9.0"}))
+    with pytest.raises(ValueError, match=r"format version 99.*Upgrade"):
+        kernax.load(path)
+
+    def fail(*arguments, **options):
+        raise OSError("no space left")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(np.lib.format, "write_array", fail)
+    with pytest.raises(OSError, match="no space"):
+        kernax.save(kernels.RBF([1, 2]), path)
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", [name for name in kernax.__all__ if name[0].isupper()])
+def test_files_of_version_one_still_open(name):
+    """The files were written once and must never be written again."""
+    model, expected = kernax.load(SAVED / f"{name}.npz"), json.loads((SAVED / "values.json").read_text())
+    assert type(model).__name__ == name
+    assert_allclose(
+        model(expected["X"]) if name == "Model" else scores(model, expected["X"]), expected[name], atol=1e-5
+    )

@@ -1,0 +1,234 @@
+"""Many centres, streamed rows, and fits that are stopped and resumed."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from problems import LOSSES, classification, features, objective, regression
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import Ridge
+
+import kernax
+from kernax import SVC, KernelClassifier, KernelRegressor, KernelRidge, growth, solve
+from kernax.matrices import memory
+from kernax.solvers import checkpoint, driver
+
+
+def true_objective(model, loss, X, y):
+    return objective(
+        LOSSES[loss], model.centers_, model.dual_coef_, model.intercept_, X, y, model.C, model.gamma
+    )
+
+
+@pytest.mark.parametrize("C", [1e-3, 10.0])
+def test_blocks_of_centres_reach_the_objective_of_whole_matrices(C, monkeypatch):
+    X, y = classification(6000, d=5)
+    model = KernelClassifier(C=C, gamma=0.5, n_centers=500, max_iter=100, random_state=0)
+    whole = clone(model).fit(X, y)
+    monkeypatch.setattr(solve, "block_length", lambda *_: 64)
+    model.set_params(warm_start=True).fit(X, y)
+    assert_array_equal(model.centers_, whole.centers_)
+    assert_allclose([model.objective_, true_objective(model, "hinge", X, y)], whole.objective_, rtol=0.01)
+    assert model.n_iter_ >= model.fit(X, y).n_iter_
+
+
+def test_many_centres_need_no_square_matrix():
+    assert solve.preconditioner_bytes(32768, solve.block_length(32768, 2**40)) < 32768**2 * 4 / 2
+
+
+@pytest.mark.parametrize(("fit_intercept", "alpha"), [(False, 0.1), (True, [0.01, 10.0])])
+def test_ridge_on_centres_is_ridge_on_their_features(fit_intercept, alpha):
+    X, y = regression(3000)
+    y, weights = np.column_stack([y + 100 * fit_intercept, X[:, 1]]), np.arange(3000) % 3
+    model = KernelRidge(alpha, kernel="rbf", gamma=1.0, n_centers=100, fit_intercept=fit_intercept).fit(
+        X, y, weights
+    )
+    design = features(X, model.X_fit_, 1.0)
+    expected = Ridge(np.array(alpha), fit_intercept=fit_intercept).fit(design, y, weights).predict(design)
+    assert_allclose(model.predict(X), expected, atol=3e-3)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, sparse.csr_array])
+def test_own_centres_are_used(convert):
+    X, y = regression(200)
+    centers = np.random.default_rng(1).normal(size=(20, 3))
+    design = features(X, centers, 0.5)
+    model = KernelRegressor("squared", gamma=0.5, centers=convert(centers), tol=1e-4).fit(convert(X), y)
+    assert_allclose(model.predict(X), Ridge().fit(design, y).predict(design), atol=0.02)
+
+
+def test_a_rare_class_is_among_the_centres_and_the_held_out_rows():
+    X, y = classification(10000)
+    X[:10], y[:10] = 8 + X[:10] / 10, 5
+    model = KernelClassifier(n_centers=32, multi_class="ovr", random_state=0).fit(X, y)
+    assert (model.centers_ > 7).all(1).any() and (model.predict(X[:10]) == 5).all()
+    rare_first = kernax.task.Task(
+        solve.Source(None, X, np.arange(10000), 0),
+        kernax.losses.Hinge(),
+        np.where(y == 5, 1, -1)[:, None],
+        np.ones(10000),
+        1.0,
+    )
+    assert np.sum(growth._hold_out(rare_first) < 10) == 5
+
+
+@pytest.mark.parametrize(
+    ("frequency", "options", "limit"),
+    [(1, {}, "held-out loss"), (8, {"max_centers": 100}, "max_centers"), (8, {"max_iter": None}, "all rows")],
+)
+def test_auto_grows_until_it_has_a_reason_to_stop(frequency, options, limit, monkeypatch):
+    monkeypatch.setattr(growth, "FIRST_CENTERS", 16)
+    X = np.random.default_rng(0).uniform(-1, 1, size=(5000, 2))
+    y = np.sin(frequency * X).prod(1) + 0.1 * np.random.default_rng(1).normal(size=5000)
+    model = KernelRegressor(gamma=frequency**2 / 2, random_state=0, **{"max_iter": 100} | options).fit(X, y)
+    assert model.centers_limit_ == limit
+    assert (
+        len(model.centers_) in {"held-out loss": (16, 64), "max_centers": (100,), "all rows": (5000,)}[limit]
+    )
+    assert_allclose(
+        model.objective_, true_objective(model, "epsilon_insensitive", X, y), rtol=5e-3
+    )  # of every row
+    assert limit == "max_centers" or np.std(model.predict(X) - y) < 0.105
+
+
+def test_auto_warns_when_memory_stops_it():
+    X, y = regression(5000)
+    with pytest.warns(ConvergenceWarning, match="all that the memory budget allows"):
+        assert KernelRegressor(memory_budget=2, max_iter=100).fit(X, y).centers_limit_ == "memory_budget"
+
+
+@pytest.fixture
+def on_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "LARGE_FILE", 0)
+    monkeypatch.setattr(solve, "CHUNK_ENTRIES", 2**16)
+
+    def store(X):
+        np.save(tmp_path / "X.npy", X)
+        return np.load(tmp_path / "X.npy", mmap_mode="r")
+
+    return store
+
+
+@pytest.mark.parametrize(
+    ("loss", "kernel", "dtype"),
+    [("hinge", "rbf", np.float32), ("huber", "rbf", np.int16), ("logistic", "linear", float)],
+)
+def test_a_file_sorted_by_target_is_streamed_to_the_same_objective(loss, kernel, dtype, on_disk):
+    X, y = (regression if loss == "huber" else classification)(40000)
+    X, y = (20 * X[np.argsort(y)]).astype(dtype), np.sort(y)
+    model = (KernelRegressor if loss == "huber" else KernelClassifier)(loss, kernel=kernel, random_state=0)
+    model.set_params(centers=X[::625] if kernel == "rbf" else None)
+    in_memory = clone(model).fit(X, y)
+    assert_allclose(model.fit(on_disk(X), y).objective_, in_memory.objective_, rtol=0.01)
+    assert_array_equal(model.predict(on_disk(X)), model.predict(X))
+
+
+def peak_bytes(action):
+    tracemalloc.start()
+    try:
+        action()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_file_is_never_copied_whole(on_disk):
+    X, y = classification(100_000, d=200)
+    X, model = on_disk(X.astype(np.float32)), KernelClassifier(n_centers=64, tol=0.1)
+    assert peak_bytes(lambda: model.fit(X, y).predict(X)) < X.nbytes / 2
+
+
+@pytest.mark.slow
+def test_a_thousand_classes_hold_no_array_of_rows_by_classes():
+    random = np.random.default_rng(0)
+    y = np.arange(40000) % 1000
+    X = random.normal(size=(1000, 16))[y] + random.normal(size=(40000, 16)) / 4
+    model = KernelClassifier("logistic", C=10, n_centers=64, tol=0.5)
+    assert peak_bytes(lambda: model.fit(X, y).predict(X)) < 8 * 40000 * 1000 / 2
+    assert model.score(X, y) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("kind", "kernel", "batch"),
+    [(KernelClassifier, "rbf", 50), (KernelRegressor, "rbf", 1000), (KernelRegressor, "linear", 1000)],
+)
+def test_partial_fit_comes_close_to_fit(kind, kernel, batch):
+    X, y = classification(10000, n_classes=3) if kind is KernelClassifier else regression(10000)
+    options = {"classes": [0, 1, 2]} if kind is KernelClassifier else {}
+    model = kind(kernel=kernel, n_centers=64 if kernel == "rbf" else "auto", random_state=0)
+    expected = clone(model).fit(X[:8000], y[:8000]).score(X[8000:], y[8000:])
+    for start in range(0, 8000, batch):
+        model.partial_fit(X[start : start + batch], y[start : start + batch], **options)
+        model = pickle.loads(pickle.dumps(model)) if start == 4000 else model
+    assert model.score(X[8000:], y[8000:]) > expected - 0.02
+
+
+def test_partial_fit_goes_on_from_fit_and_checks_its_labels():
+    X, y = classification(2000)
+    model = KernelClassifier().fit(X[:100], y[:100])
+    assert model.score(X, y) < model.partial_fit(X[100:], y[100:]).score(X, y)
+    with pytest.raises(ValueError, match="label 7"):
+        model.partial_fit(X[:1], [7])
+    with pytest.raises(ValueError, match="classes must be passed"):
+        KernelClassifier().partial_fit(X, y)
+
+
+LONG_FITS = {
+    "sgd": KernelClassifier(n_centers=64, C=100),
+    "stream": KernelClassifier(n_centers=64, memory_budget=1),
+    "dual": SVC(C=100),
+    "cg": KernelRidge(kernel="rbf", memory_budget=30),
+}
+
+
+@pytest.fixture
+def one_step_at_a_time(monkeypatch):
+    monkeypatch.setattr(driver, "SECONDS_PER_CALL", 0)
+    monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(checkpoint, "SAVING_SHARE", np.inf)
+    monkeypatch.setattr("kernax.solvers.dual.solver.FIRST_STEPS", 1)
+
+
+@pytest.mark.parametrize("name", LONG_FITS)
+def test_a_killed_fit_resumes_to_the_same_model(name, tmp_path, monkeypatch, one_step_at_a_time):
+    X, y = classification(5000)
+    model, reports, fatal = clone(LONG_FITS[name]), [], [0]
+
+    def report(progress, status):
+        reports.append(status)
+        if len(reports) == fatal[0]:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(driver.Progress, "report", report)
+    expected = clone(model).set_params(checkpoint=tmp_path / "whole").fit(X, y).dual_coef_
+    n_steps = len(reports)
+    fatal[0] = n_steps + max(n_steps // 2, 1)
+    with pytest.raises(KeyboardInterrupt):
+        model.set_params(checkpoint=tmp_path / "killed").fit(X, y)
+    assert_array_equal(model.fit(X, y).dual_coef_, expected)
+    assert n_steps > 1 and len(reports) == 2 * n_steps  # no step was taken twice
+
+
+def test_a_checkpoint_of_another_fit_is_refused(tmp_path):
+    X, y = classification()
+    model = SVC(checkpoint=tmp_path).fit(X, y)
+    for other, rows in (
+        (model, X + 1e-9),
+        (clone(model).set_params(C=2), X),
+        (clone(model).set_params(kernel=kernax.kernels.RBF()), X),
+    ):
+        with pytest.raises(ValueError, match="other data, other settings"):
+            other.fit(rows, y)
+    assert clone(model).set_params(max_time=100).fit(X, y).converged_
+
+
+@pytest.mark.parametrize("name", LONG_FITS)
+def test_out_of_time_gives_the_model_so_far(name, one_step_at_a_time):
+    X, y = classification(5000)
+    with pytest.warns(ConvergenceWarning, match="max_time"):
+        model = clone(LONG_FITS[name]).set_params(max_time=1e-9).fit(X, y)
+    assert not model.converged_ and np.mean(np.sign(model.predict(X)) == y) > 0.7

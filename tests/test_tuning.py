@@ -1,0 +1,146 @@
+"""Tuning by gradient, and ridge with an alpha for each target."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from problems import classification, regression
+from sklearn.base import clone
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.model_selection import GroupKFold, KFold, LeaveOneOut, PredefinedSplit, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from kernax import (
+    SVC,
+    SVR,
+    GradientSearchCV,
+    KernelClassifier,
+    KernelRegressor,
+    KernelRidge,
+    KernelRidgeCV,
+    NuSVC,
+)
+from kernax.kernels import RBF, Linear
+from kernax.tuning import gradient_search
+
+
+@pytest.mark.parametrize(
+    ("estimator", "n_classes"),
+    [
+        (SVC(), 2),
+        pytest.param(SVC(), 5, marks=pytest.mark.slow),
+        (SVR(), 0),
+        (KernelRidge(kernel="rbf", fit_intercept=True), 0),
+        pytest.param(KernelClassifier("logistic", random_state=0), 3, marks=pytest.mark.slow),
+        pytest.param(KernelRegressor("huber", n_centers=40, random_state=0), 0, marks=pytest.mark.slow),
+    ],
+    ids=repr,
+)
+def test_search_finds_the_features_that_matter(estimator, n_classes):
+    X, y = classification(1350, 8, n_classes=n_classes) if n_classes else regression(1350, 8)
+    pipeline = make_pipeline(StandardScaler(), estimator) if n_classes == 2 else estimator
+    X = X * 100 if n_classes == 2 else X
+    search = GradientSearchCV(pipeline, max_iter=24).fit(X[:350], y[:350])
+    (gamma,) = (value for name, value in search.best_params_.items() if name.endswith("gamma"))
+    assert gamma[0] > 5 * np.median(gamma) and len(search.history_) == 24
+    assert (
+        search.score(X[350:], y[350:]) > clone(pipeline).fit(X[:350], y[:350]).score(X[350:], y[350:]) + 0.03
+    )
+
+
+def test_units_of_y_and_the_weights_of_a_sum():
+    X, y = regression(200)
+    search = GradientSearchCV(
+        SVR(kernel=0.1 * RBF().on(0) + 0.1 * RBF().on(1) + 0.1 * Linear().on(2)), max_iter=20
+    )
+    kernel = search.fit(X, 1e4 * y).best_params_["kernel"]
+    assert search.best_score_ > 0.9 and kernel.first.first.scale > 3 * kernel.first.second.scale * min(
+        kernel.first.second.kernel.kernel.gamma, 1
+    )
+
+
+def test_many_features_of_equal_use_keep_one_gamma():
+    X = np.random.default_rng(0).normal(size=(250, 57))
+    y = X.sum(1) + 4 * np.random.default_rng(1).normal(size=250)
+    assert np.ndim(GradientSearchCV(KernelRidge(kernel="rbf")).fit(X, y).best_params_["gamma"]) == 0
+
+
+def test_leave_one_out_is_that_of_refits():
+    X, y = regression(40)
+    weights = 1.0 + np.arange(40) % 3
+    search = GradientSearchCV(KernelRidge(kernel="rbf", fit_intercept=True), max_iter=4).fit(
+        X, y, sample_weight=weights
+    )
+    refits = [
+        clone(search.best_estimator_).fit(X[rest], y[rest], weights[rest]).predict(X[one])[0]
+        for rest, one in LeaveOneOut().split(X)
+    ]
+    spread = np.average((y - np.average(y, weights=weights)) ** 2, weights=weights)
+    assert_allclose(
+        search.best_score_, 1 - np.average((y - refits) ** 2, weights=weights) / spread, rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize("cv", [None, 3, GroupKFold(2), PredefinedSplit(np.repeat([-1, -1, 0], 40))])
+def test_groups_never_straddle_a_split(cv, monkeypatch):
+    X, y = regression(30)
+    X, y, groups = (np.repeat(part, 4, axis=0) for part in (X, y, np.arange(30)))
+    made, build = [], gradient_search.Fold.__init__
+    monkeypatch.setattr(
+        gradient_search.Fold, "__init__", lambda fold, *parts: made.append(parts) or build(fold, *parts)
+    )
+    search = GradientSearchCV(KernelRidge(kernel="rbf"), cv=cv, max_iter=4).fit(X, y, groups=groups)
+    assert made and not any(np.isin(held_out.y, train.y).any() for _, train, held_out in made)
+    if isinstance(cv, GroupKFold):
+        assert_allclose(
+            search.best_score_, cross_val_score(search.best_estimator_, X, y, groups=groups, cv=cv).mean()
+        )
+
+
+def test_what_cannot_be_tuned_is_named():
+    with pytest.raises(TypeError, match="was given NuSVC"):
+        GradientSearchCV(NuSVC()).fit(*classification())
+    with pytest.raises(ValueError, match="has no gradient"):
+        GradientSearchCV(SVC(kernel="precomputed")).fit(*classification())
+
+
+@pytest.mark.parametrize(
+    ("cv", "fit_intercept"),
+    [(None, False), (None, True), (3, False), (KFold(4, shuffle=True, random_state=0), True)],
+)
+def test_ridge_cv_chooses_as_refits_do(cv, fit_intercept):
+    X, y = regression(50)
+    y = y[:, None] + np.random.default_rng(1).normal(size=(50, 4)) * [0, 0.3, 1, 30] + 5 * fit_intercept
+    alphas, weights, K = np.logspace(-3, 3, 7), 1.0 + np.arange(50) % 3, rbf_kernel(X, gamma=0.3)
+
+    def predictions(alpha, train, rows):
+        system = np.pad(
+            K[np.ix_(train, train)] + np.diag(alpha / weights[train]), (0, 1), constant_values=fit_intercept
+        )
+        system[-1, -1] = not fit_intercept
+        solved = np.linalg.solve(system, np.pad(y[train], ((0, 1), (0, 0))))
+        return K[np.ix_(rows, train)] @ solved[:-1] + solved[-1]
+
+    splits = list((LeaveOneOut() if cv is None else KFold(cv) if cv == 3 else cv).split(X))
+    errors = [
+        np.average(
+            [
+                np.average((predictions(alpha, *split) - y[split[1]]) ** 2, 0, weights[split[1]])
+                for split in splits
+            ],
+            0,
+            weights if cv is None else None,
+        )
+        for alpha in alphas
+    ]
+    model = KernelRidgeCV(alphas, kernel="rbf", gamma=0.3, cv=cv, fit_intercept=fit_intercept).fit(
+        X, y, weights
+    )
+    assert_allclose(model.cv_errors_, errors, rtol=1e-3)
+    assert_array_equal(model.alpha_, alphas[np.argmin(errors, 0)])
+    everything = np.arange(50)
+    expected = [
+        predictions(alpha, everything, everything)[:, target] for target, alpha in enumerate(model.alpha_)
+    ]
+    assert_allclose(model.predict(X).T, expected, atol=1e-6)
+    assert len(set(model.alpha_)) > 2
