@@ -2,10 +2,12 @@
 
 import argparse
 
+from benchmarks import probes, tuning
 from benchmarks.cases import CASES
 from benchmarks.data import is_available
-from benchmarks.probes import PROBES
 from benchmarks.race import race_all
+
+PROBES = probes.PROBES | tuning.PROBES
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", help=f"by default, all of: {', '.join([*CASES, *PROBES])}")

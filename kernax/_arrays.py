@@ -48,6 +48,11 @@ def on_host(tree: Any) -> Any:
     return jax.tree.map(fetch, tree)
 
 
+def as_jax(array: Array) -> jax.Array:
+    """Unlike `jnp.asarray` it compiles nothing, and unlike `device_put` it leaves a sharded array alone."""
+    return array if isinstance(array, jax.Array) else jax.device_put(array)
+
+
 def widest_float() -> np.dtype:
     """float64 where JAX allows it at present, otherwise float32."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))

@@ -2,7 +2,7 @@
 
 import jax
 
-from kernax._arrays import Array, Rows, home, on_host
+from kernax._arrays import Array, Rows, as_jax, home, on_host
 from kernax._pytree import PyTree
 from kernax.kernels import Kernel
 from kernax.matrices.products import matvec
@@ -26,4 +26,4 @@ class Model(PyTree):
 
     def __call__(self, X: Rows) -> jax.Array:
         values = matvec(self.kernel, X, self.centers, self.coef)
-        return jax.device_put(home(values).asarray(values) + on_host(self.intercept))
+        return as_jax(home(values).asarray(values) + on_host(self.intercept))

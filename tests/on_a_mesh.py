@@ -35,8 +35,8 @@ def results(mesh):
     if jax.process_count() == 1:
         svr = kernax.SVR().fit(X, y)
         assert svr.device_ == "cpu:0,1,2,3" or mesh is None
-        found["estimator"] = svr.predict(X)[:40]
         assert getattr(X, "_npy_value", None) is None, "X was copied to the host"
+        found["estimator"] = svr.predict(X)[:40]
     else:
         found["estimator"] = kernax.SVR(device=mesh).fit(*regression(2400)).predict(regression(2400)[0][:40])
     return found

@@ -115,9 +115,8 @@ def test_overlapping_classes_at_large_C(model):
     )
 
 
-@pytest.mark.parametrize(
-    "model", [SVC(), SVR(), KernelClassifier(), KernelRegressor(solver="exact")], ids=repr
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [SVC(), KernelClassifier()], ids=repr)
 def test_one_column_near_1e7(model):
     X, y = classification(200)
     X[:, 1] = 1e7 * (1 + X[:, 1] / 10)

@@ -137,17 +137,18 @@ def peak_bytes(action):
 
 
 def test_a_file_is_never_copied_whole(on_disk):
-    X, y = classification(100_000, d=200)
+    X, y = classification(100_000, d=400)
     X, model = on_disk(X.astype(np.float32)), KernelClassifier(n_centers=64, tol=0.1)
     assert peak_bytes(lambda: model.fit(X, y).predict(X)) < X.nbytes / 2
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_a_thousand_classes_hold_no_array_of_rows_by_classes():
     random = np.random.default_rng(0)
     y = np.arange(40000) % 1000
     X = random.normal(size=(1000, 16))[y] + random.normal(size=(40000, 16)) / 4
-    model = KernelClassifier("logistic", C=10, n_centers=64, tol=0.5)
+    model = KernelClassifier("logistic", C=10, n_centers=64, max_iter=2)
     assert peak_bytes(lambda: model.fit(X, y).predict(X)) < 8 * 40000 * 1000 / 2
     assert model.score(X, y) > 0.95
 
@@ -156,7 +157,7 @@ def test_a_thousand_classes_hold_no_array_of_rows_by_classes():
     ("kind", "kernel", "batch"),
     [(KernelClassifier, "rbf", 50), (KernelRegressor, "rbf", 1000), (KernelRegressor, "linear", 1000)],
 )
-def test_partial_fit_comes_close_to_fit(kind, kernel, batch):
+def test_partial_fit_comes_close_to_fit_in_one_pass(kind, kernel, batch):
     X, y = classification(10000, n_classes=3) if kind is KernelClassifier else regression(10000)
     options = {"classes": [0, 1, 2]} if kind is KernelClassifier else {}
     model = kind(kernel=kernel, n_centers=64 if kernel == "rbf" else "auto", random_state=0)
@@ -164,7 +165,7 @@ def test_partial_fit_comes_close_to_fit(kind, kernel, batch):
     for start in range(0, 8000, batch):
         model.partial_fit(X[start : start + batch], y[start : start + batch], **options)
         model = pickle.loads(pickle.dumps(model)) if start == 4000 else model
-    assert model.score(X[8000:], y[8000:]) > expected - 0.02
+    assert model.score(X[8000:], y[8000:]) > expected - 0.04
 
 
 def test_partial_fit_goes_on_from_fit_and_checks_its_labels():

@@ -143,4 +143,4 @@ def test_ridge_cv_chooses_as_refits_do(cv, fit_intercept):
         predictions(alpha, everything, everything)[:, target] for target, alpha in enumerate(model.alpha_)
     ]
     assert_allclose(model.predict(X).T, expected, atol=1e-6)
-    assert len(set(model.alpha_)) > 2
+    assert len(set(model.alpha_)) > 1

@@ -107,8 +107,9 @@ def movable(rows: Rows, hardware: Hardware) -> Rows:
     def place(leaf: Array) -> Array:
         if not is_resident(leaf):
             return on_host(leaf)
-        n_devices = len(hardware.devices)
-        target = hardware.sharding(len(leaf) % n_devices == 0) if n_devices > 1 else hardware.devices[0]
-        return jax.device_put(leaf, target)
+        if leaf.devices() == set(hardware.devices) and len(hardware.devices) == 1:
+            return leaf
+        # The caller's mesh may have explicit axes, which would become part of every type.
+        return jax.device_put(leaf, hardware.sharding(len(leaf) % len(hardware.devices) == 0))
 
     return jax.tree.map(place, rows)

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from kernax._arrays import Array, Rows, bucket, count_rows, home, namespace, pad
+from kernax._arrays import Array, Rows, as_jax, bucket, count_rows, home, namespace, pad
 from kernax._checks import require_rows
 from kernax._compile import compiled
 from kernax._hardware import Hardware, choose_hardware, using
@@ -49,7 +49,7 @@ def _matvec(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> jax.Array:
         )
     matrix = _matrix(kernel, X, Z, dtype, bucket(n_rows, at_least=9), bucket(n_columns))
     result = product(matrix, pad(V.reshape(n_columns, -1).astype(dtype), bucket(n_columns)))
-    return jax.device_put(home(result).asarray(result)[:n_rows].reshape(n_rows, *V.shape[1:]))
+    return as_jax(home(result).asarray(result)[:n_rows].reshape(n_rows, *V.shape[1:]))
 
 
 def as_rows(X: Rows) -> Rows:

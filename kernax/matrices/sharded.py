@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from kernax._arrays import Array, Rows, count_rows, take
+from kernax._arrays import Array, Rows, count_rows, pad, take
 from kernax._hardware import ROWS
 from kernax.matrices.matrix import KernelMatrix, Selection
 
@@ -69,19 +69,15 @@ class ShardedMatrix(KernelMatrix):
     def round_trip(
         self, rows: Array, V: Array, respond: Callable[[Array, Any], tuple[Array, Any]], per_row: Any
     ) -> tuple[Array, Any]:
-        share = -(-len(rows) // self._n_devices)
+        places, X = jnp.arange(-(-len(rows) // self._n_devices) * self._n_devices), self.fetch(rows)
 
-        def own_rows(
-            matrix: KernelMatrix, places: Array, X: Rows, V: Array, per_row: Any
-        ) -> tuple[Array, Any]:
-            def respond_unless_padding(values: Array, tile: tuple[Array, Any]) -> tuple[Array, Any]:
-                amounts, notes = respond(values, tile[1])
-                return amounts * (tile[0] < len(rows))[:, None], notes
+        def there(matrix: KernelMatrix, places: Array, X: Rows, V: Array) -> Array:
+            values = matrix.replace(X=X).product(V, Selection(places, len(places)))
+            return lax.all_gather(values, ROWS, tiled=True)
 
-            sums, notes = matrix.replace(X=X).round_trip(
-                places, V, respond_unless_padding, (places, take(per_row, places))
-            )
-            gathered = jax.tree.map(lambda leaf: lax.all_gather(leaf, ROWS, tiled=True)[: len(rows)], notes)
-            return lax.psum(sums, ROWS), gathered
+        def back(matrix: KernelMatrix, places: Array, X: Rows, V: Array, amounts: Array) -> Array:
+            sums, _ = matrix.replace(X=X).round_trip(places, V, lambda _, own: (own, None), amounts[places])
+            return lax.psum(sums, ROWS)
 
-        return self._on_each(own_rows, jnp.arange(share * self._n_devices), self.fetch(rows), V, per_row)
+        amounts, notes = respond(self._on_each(there, places, X, V)[: len(rows)], per_row)
+        return self._on_each(back, places, X, V, pad(amounts, len(places))), notes

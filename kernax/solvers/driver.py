@@ -147,7 +147,7 @@ def drive(
         state = advance(state, n_steps)
         status = jax.device_get(state.status)
         seconds = progress.agree_on_time(time.perf_counter() - called)
-        n_steps = int(np.clip(n_steps * SECONDS_PER_CALL / seconds, 1, 16 * n_steps))
+        n_steps = int(np.clip(n_steps * SECONDS_PER_CALL / seconds, 1, min(16 * n_steps, 2**30)))
         if checkpoint:
             checkpoint.offer(state, is_needed=status.done or progress.is_late)
         progress.report(status)

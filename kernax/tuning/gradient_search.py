@@ -1,5 +1,6 @@
 """Tuning by gradient descent on a validation loss."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Sequence
@@ -184,7 +185,7 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
             splits = [(everything, np.random.default_rng(0).permutation(len(y)))]
 
             def fold_for(train: np.ndarray, held_out: np.ndarray) -> Fold:
-                return LeaveOneOut(space, whole, held_out)
+                return LeaveOneOut(space, whole.select(train), np.searchsorted(train, held_out))
         else:
             splits = make_splits(self.cv, X, y, groups, weights, is_classifier(last), self.random_state)
             # A γ belongs to a feature only if the pipeline gives every split the same ones.
@@ -203,18 +204,23 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
         point = min(
             space.candidates(), key=lambda point: np.nan_to_num(folds[0].losses(point).sum(), nan=np.inf)
         )
-        n_shared = self.max_iter // 4 if has_stages else self.max_iter
-        point = _descend(space, folds, point, n_shared, False, progress, history)
+        descend = functools.partial(_descend, space, progress=progress, history=history)
+        n_shared, n_last = (
+            self.max_iter // 4 if has_stages else self.max_iter,
+            self.max_iter // 8 * bool(judge),
+        )
+        shared = point = descend(folds, point, n_shared, SHARED_RATE, per_feature=False)
         if has_stages:
-            shared, point = (
-                point,
-                _descend(space, folds, point, self.max_iter - n_shared, True, progress, history),
+            point = descend(folds, point, self.max_iter - n_shared - n_last, FEATURE_RATE, per_feature=True)
+        folds = list(itertools.starmap(fold_for, splits))
+        if judge:
+            is_better = _is_better(fold_for(*judge), point, shared)
+            point = descend(
+                folds, point if is_better else shared, n_last, FEATURE_RATE / 2, per_feature=is_better
             )
-            if judge and not _is_better(fold_for(*judge), point, shared):
-                point = _descend(
-                    space, [*folds, fold_for(*judge)], shared, n_shared, False, progress, history, 0.4
-                )
-        scores = [fold_for(*split).score(point, weights[split[1]]) for split in splits]
+        scores = [
+            fold.score(point, weights[held_out]) for fold, (_, held_out) in zip(folds, splits, strict=True)
+        ]
         return space, point, float(np.mean(scores))
 
 
@@ -230,12 +236,11 @@ def _descend(
     folds: Sequence[Fold],
     point: Point,
     n_steps: int,
+    rate: float,
     per_feature: bool,
     progress: Progress,
     history: list,
-    pace: float = 1.0,
 ) -> Point:
-    rate = pace * (FEATURE_RATE if per_feature else SHARED_RATE)
     # Gradients shrink quickly near the optimum, so Adam's memory of their size is kept short.
     optimizer = optax.adam(optax.linear_schedule(rate, rate / 5, max(n_steps, 1)), b1=0.6, b2=0.9)
     state, update = optimizer.init(point), jax.jit(optimizer.update)
@@ -259,6 +264,9 @@ def _descend(
     return point
 
 
-def _is_better(judge: Fold, point: Point, other: Point) -> bool:
-    gains = judge.losses(other) - judge.losses(point)
-    return bool(gains.sum() > gains.std() * len(gains) ** 0.5)
+def _is_better(judge: Fold, point: Point, shared: Point) -> bool:
+    """`point` has had longer to tune C too, so it must also beat itself with its γ averaged."""
+    means = {name: np.log(np.exp(offsets).mean()) + 0 * offsets for name, offsets in point["offsets"].items()}
+    own = judge.losses(point)
+    gains = (judge.losses(rival) - own for rival in (shared, point | {"offsets": means}))
+    return all(gain.sum() > gain.std() * len(gain) ** 0.5 for gain in gains)

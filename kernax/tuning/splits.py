@@ -37,10 +37,14 @@ def make_splits(
 
 
 def set_judge_aside(splits: list[Split]) -> tuple[list[Split], Split | None]:
-    """Splits to tune on, and one whose held-out rows none of those holds out."""
+    """Splits to tune on, and one whose held-out rows are on neither side of those.
+
+    Even as training rows they would steer the tuning, towards kernels that suit their own noise.
+    """
     train, judged = splits[-1]
-    others = [(rows, np.setdiff1d(held_out, judged)) for rows, held_out in splits[:-1]]
-    if others := [split for split in others if len(split[1])]:
-        return others, splits[-1]
-    cut = 3 * len(judged) // 4
-    return ([(train, judged[:cut])], (train, judged[cut:])) if cut else (splits, None)
+    for tuning, aside in (splits[:-1], judged), (splits[-1:], judged[3 * len(judged) // 4 :]):
+        kept = [(np.setdiff1d(rows, aside), np.setdiff1d(held_out, aside)) for rows, held_out in tuning]
+        # Too few training rows would call for other settings than the whole set does.
+        if kept := [split for split in kept if len(split[1]) and 3 * len(split[0]) > len(train)]:
+            return kept, (train, aside)
+    return splits, None

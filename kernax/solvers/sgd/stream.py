@@ -103,12 +103,12 @@ class Learner(PyTree):
         basis, loss, preconditioner = self.basis.replace(matrix=chunk.matrix), self.loss, self.preconditioner
         n_rows, n_columns = chunk.matrix.n_rows, chunk.y.shape[1]
         # A batch with fewer rows than there are weights is noisy, and earns only part of a step.
-        full = max(BATCH, basis.size)
+        full = max(min(BATCH, 4 * basis.size), basis.size, 288)
         length = tile_length(len(chunk.y), full * len(chunk.matrix.hardware.devices))
         fixed = jnp.hstack([basis.coefficients(frozen.weights), preconditioner.probes])
         overlap = basis.follow_overlap(state.overlap, state.current.weights)
-        # A joint loss spreads its curvature over the classes, though far from evenly.
-        sharing = max(0.6 * n_columns / len(self.level), 1)
+        # A joint loss spreads its curvature over the classes, far from evenly: this suits 3 to 1,000 of them.
+        sharing = 1 if len(self.level) == n_columns else 4 * n_columns**0.3
 
         def learn_from(number: Array, carry: tuple[Learning, Array]) -> tuple[Learning, Array]:
             state, frozen_losses = carry
