@@ -6,6 +6,7 @@ solve then turns the gradient with respect to the model into two weights for eac
 row's score, and `lean`, on its pull. What remains is to differentiate a sum with those weights.
 """
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -228,6 +229,8 @@ def _as_ridge(
     """With many rows of moderate stiffness, the system is that of kernel ridge, whose solver is quicker."""
     free, push = np.flatnonzero(stiffness), stiffness / stiffness.sum() * intercept_bar
     targets = (coef_bar - on_host(product(matrix, push)) - intercept_bar / stiffness.sum())[free]
+    # It takes too few iterations to repay storing the matrix.
+    source = dataclasses.replace(source, budget=min(source.budget, max(4 * len(free) ** 2, 2**28)))
     settings, stiffest = Settings(fit_intercept, max(tol, 1e-7), None, Progress(False)), stiffness.max()
     found = solve_ridge(
         source.select(free), targets, stiffness[free, 0] / stiffest, np.array([1 / stiffest]), settings

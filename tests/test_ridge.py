@@ -87,6 +87,13 @@ def test_function_of_two_rows_gets_its_parameters():
     assert_allclose(KernelRidge(**settings).fit(X, y).predict(X + 1), expected)
 
 
+def test_smooth_target_converges_on_the_float32_matrix():
+    X, _ = regression(5000)
+    y = rbf_kernel(X, X[:50], gamma=0.1).sum(1)
+    model = KernelRidge(0.03, kernel="rbf", gamma=0.1, fit_intercept=True, max_iter=30).fit(X, y)
+    assert_allclose(model.predict(X), y, atol=0.02 * y.std())
+
+
 def test_stopping_early_is_reported():
     X, y = regression(3000)
     with pytest.warns(ConvergenceWarning):

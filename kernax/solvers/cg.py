@@ -14,7 +14,8 @@ class CGState(NamedTuple):
     solution: Array
     residual: Array
     direction: Array
-    energy: Array
+    image: Array
+    """The system applied to `direction`."""
     status: Status
 
 
@@ -32,22 +33,23 @@ class ConjugateGradients(PyTree):
 
     def start(self, rhs: Array) -> CGState:
         xp = namespace(rhs)
-        energy = xp.ones(rhs.shape[1], rhs.dtype)
-        return CGState(xp.zeros_like(rhs), rhs + 0, xp.zeros_like(rhs), energy, Status.initial(rhs.dtype))
+        solution, direction, image = (xp.zeros_like(rhs) for _ in range(3))
+        return CGState(solution, rhs + 0, direction, image, Status.initial(rhs.dtype))
 
     def step(self, state: CGState) -> CGState:
         preconditioned = self.preconditioner(state.residual)
-        energy = self._dot(state.residual, preconditioned)
-        direction = preconditioned + ratio(energy, state.energy) * state.direction
+        # The flexible form (Notay, 2000): the usual one diverges when a float32 preconditioner rounds.
+        shared = ratio(self._dot(preconditioned, state.image), self._dot(state.direction, state.image))
+        direction = preconditioned - shared * state.direction
         image = self.system(direction)
-        length = ratio(energy, self._dot(direction, image))
+        length = ratio(self._dot(state.residual, direction), self._dot(direction, image))
         # A column rests once it is solved, or if the preconditioner has broken down.
         moves = (self._gaps(state.residual) > self.tol) & (length != 0)
         solution = jnp.where(moves, state.solution + length * direction, state.solution)
         residual = jnp.where(moves, state.residual - length * image, state.residual)
         gap, n_iter = self._gaps(residual).max(), state.status.n_iter + 1
         done = (gap <= self.tol) | (n_iter >= self.max_iter) | ~moves.any()
-        return CGState(solution, residual, direction, energy, Status(gap, n_iter, done))
+        return CGState(solution, residual, direction, image, Status(gap, n_iter, done))
 
     def hurried(self) -> None:
         return None

@@ -43,7 +43,7 @@ class Method(enum.Enum):
 
 
 class RidgeSystem(PyTree):
-    """x ↦ P·SKS·x + alpha·x, where P projects out `constant`."""
+    """x ↦ P·SKS·P·x + alpha·x, where P projects out `constant`."""
 
     matrix: KernelMatrix
     scale: Array
@@ -61,7 +61,7 @@ class RidgeSystem(PyTree):
         return V - self.constant.astype(V.dtype) * (self.constant * V).sum(0).astype(V.dtype)
 
     def __call__(self, x: Array) -> Array:
-        return self.project(self.scale * self.matrix.product(self.scale * x)) + self.alpha * x
+        return self.project(self.scale * self.matrix.product(self.scale * self.project(x))) + self.alpha * x
 
 
 class Woodbury(PyTree):
@@ -175,7 +175,7 @@ def _refine(
         aim = tol / 2 if precise is fast else max(0.8 * tol, 2e-4 * min(gap, 1))
         solver = ConjugateGradients(system, preconditioner, reference, aim, max_iter - n_iter)
         state = on_host(run(solver, solver.start(residual), progress))
-        change = system.scale * state.solution
+        change = system.scale * system.project(state.solution)
         coef, n_iter, last_gap = coef + change, n_iter + state.status.n_iter, gap
         noise = rounding(fast.entry_error, change) * xp.linalg.norm(system.scale)
         if precise is not fast and np.all(noise < tol * reference):
