@@ -1,24 +1,27 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BORROWED := tests/test_scikit_learns_own.py
+PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal --maxprocesses 4
 
-.PHONY: demo test test-scikit-learn test-gpu lint bench bench-gpu
+.PHONY: demo test test-slow test-long test-gpu lint bench bench-wide bench-gpu
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --dist worksteal --maxprocesses 4 --ignore $(BORROWED)
+	$(PYTEST) -m "not slow"
 
-test-scikit-learn: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n 2 $(BORROWED)
+test-slow: $(VENV)/.has-test
+	$(PYTEST) -m slow
+
+test-long: $(VENV)/.has-test
+	KERNAX_PROBLEMS=5000 $(PYTEST) tests/test_random_problems.py
 
 # The GPU targets install nothing, so they need no network: they run in the Python that has JAX for CUDA.
 test-gpu:
 	$(PYTHON) -c "import jax; print(jax.devices('gpu'))"
-	KERNAX_FUSED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false timeout 480 $(PYTHON) -m pytest -q -n 8 \
-		$(addprefix tests/test_,fused.py devices.py svm.py sgd.py ridge.py functional.py)
+	KERNAX_FUSED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false timeout 480 $(PYTHON) -m pytest -q -n 8 -m "not slow" \
+		$(addprefix tests/test_,fused.py devices.py svm.py sgd.py ridge.py functional.py gradients.py)
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu $(if $(DATA),--data $(DATA)) $(CASES)
@@ -31,6 +34,9 @@ lint: $(VENV)/.has-lint
 # For example: make bench DATA=~/data CASES="magic ridge-kin40k"
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(if $(DATA),--data $(DATA)) $(CASES)
+
+bench-wide: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.wide $(CASES)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -69,7 +69,12 @@ def main():
                 result = f"needs {job.data}.npz in the data folder"
             else:
                 result = (
-                    measure(name, library, arguments, min(left, 30 + 3 * job.target))
+                    measure(
+                        name,
+                        library,
+                        arguments,
+                        min(left, 30 + (15 if name.endswith("10m") else 3) * job.target),
+                    )
                     if left > 5
                     else "no time left"
                 )

@@ -4,6 +4,7 @@ import functools
 import importlib
 import json
 import sys
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -112,6 +113,27 @@ def exact_ridge(library, shrink, folder):
     return fitted(KernelRidge(1.0, kernel="rbf", gamma=0.1, tol=1e-3), *friedman(10**6 // shrink, 10))
 
 
+def on_many_centres(is_hinge, library, shrink, folder):
+    """The note gives the objective's excess over that of a run ten times as long."""
+    import kernax
+
+    kind = (
+        kernax.KernelClassifier
+        if is_hinge
+        else functools.partial(kernax.KernelRegressor, "squared", solver="exact")
+    )
+    model, parts = (
+        kind(gamma=1 / 28, n_centers=50000 // shrink, random_state=0),
+        friedman(10**7 // shrink, 28, is_hinge),
+    )
+    result, objective = fitted(model, *parts), model.objective_
+    with warnings.catch_warnings(action="ignore"):
+        model.set_params(tol=1e-12, max_iter=10 * model.n_iter_, max_time=10 * result["warm"]).fit(
+            parts[0].astype(np.float32), parts[1]
+        )
+    return result | {"note": f"{result['note']}, objective {objective / model.objective_ - 1:+.2%}"}
+
+
 COVTYPE = CASES["sgd-covtype"]
 EXACT_COVTYPE = COVTYPE._replace(estimator="SVC", parameters={"C": 10, "gamma": 0.25})
 WIDE_COVTYPE = COVTYPE._replace(parameters=COVTYPE.parameters | {"n_centers": 16384})
@@ -124,6 +146,8 @@ JOBS = {
     "sgd-covtype": Job(functools.partial(on_case, WIDE_COVTYPE), 3.0, data="covtype"),
     "svc-covtype": Job(functools.partial(on_case, EXACT_COVTYPE), 20.0, SVMS, "covtype"),
     "ridge-1m": Job(exact_ridge, 60.0),
+    "sgd-10m": Job(functools.partial(on_many_centres, True), 30.0),
+    "falkon-10m": Job(functools.partial(on_many_centres, False), 30.0),
 }
 
 if __name__ == "__main__":

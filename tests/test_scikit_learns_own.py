@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 MODULES = ["svm.tests.test_svm", "svm.tests.test_sparse", "tests.test_kernel_ridge"]
 KNOWN_DIFFERENCES = {
     "test_tweak_params": "writes the private _dual_coef_",

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array, bucket, count_rows, on_host, take
+from kernax._arrays import Array, bucket, namespace, on_host, pad, take
 from kernax._compile import compiled, is_traced
 from kernax._pytree import PyTree
+from kernax.matrices.buffers import movable
 from kernax.matrices.matrix import KernelMatrix, Selection
 from kernax.solvers.cg import ConjugateGradients, ratio
 from kernax.solvers.driver import Progress, run
@@ -95,40 +96,37 @@ def solve_adjoint(
     budget: int,
 ) -> Adjoint:
     """`root` and `coef_bar` are padded like the matrix. A `root` of one column serves every column."""
-    length, n_leading = count_rows(matrix.X), TRACED_LEADING_ROWS
+    xp, is_free = namespace(root), root.scale.any(1)
+    length, n_leading = len(is_free), TRACED_LEADING_ROWS
     if not is_traced(matrix, root):
-        length, n_leading = bucket(np.count_nonzero(root.scale.any(1))), LEADING_ROWS
+        # Each length compiles a program, so small ones are far apart.
+        count = np.count_nonzero(is_free)
+        length, n_leading = (
+            min(next((n for n in (288, 1152) if count <= n), bucket(count)), length),
+            LEADING_ROWS,
+        )
     while n_leading > 72 and (root.scale.shape[1] + 4) * 8 * n_leading**2 > budget / 2:
         n_leading //= 2
-    system, inverse, free, start, rhs, reference = _set_up(
-        matrix, root, coef_bar, intercept_bar, fit_intercept, length, min(length, n_leading), is_joint
+    order, size = xp.argsort(~is_free, stable=True), xp.maximum(is_free.sum(), 1)
+    rows, root, coef_bar = take((movable(matrix.X, matrix.hardware), root, coef_bar), order[:length])
+    matrix = matrix.replace(X=rows, Z=rows, n_rows=size, n_columns=size)
+    found = on_host(
+        _solve(matrix, root, coef_bar, intercept_bar, fit_intercept, tol, min(length, n_leading), is_joint)
     )
-    solver = ConjugateGradients(system, inverse.replace(system=system), reference, tol, MAX_ITER, is_joint)
-    state = run(solver, solver.start(on_host(rhs)), Progress(False))
-    push, shift = _finish(
-        system,
-        free,
-        start + state.solution if is_traced(state) else on_host(start) + on_host(state.solution),
-        coef_bar,
-    )
-    return on_host(Adjoint(push, shift, state.status.gap <= tol))
+    return found._replace(push=take(pad(found.push, len(order)), xp.argsort(order)))
 
 
-@compiled("length", "n_leading", "is_joint")
-def _set_up(
+@compiled("n_leading", "is_joint")
+def _solve(
     matrix: KernelMatrix,
     root: Root,
     coef_bar: Array,
     intercept_bar: Array,
     fit_intercept: Array,
-    length: int,
+    tol: Array,
     n_leading: int,
     is_joint: bool,
-) -> tuple:
-    free = Selection.where(root.scale.any(1), length)
-    rows, size = matrix.fetch(free.index), jnp.maximum(free.size, 1)
-    matrix = matrix.replace(X=rows, Z=rows, n_rows=size, n_columns=size)
-    root = Root(root.scale[free.index] * free.mask[:, None], root.v[free.index] * free.mask[:, None])
+) -> Adjoint:
     totals = jnp.broadcast_to(jnp.sum(root.scale**2, 0), intercept_bar.shape)
     if is_joint:
         along = root.scale * root.v
@@ -138,16 +136,12 @@ def _set_up(
     else:
         sum_inverse = jnp.diag(ratio(1, totals))
     system = _System(matrix, root, fit_intercept * sum_inverse)
-    block = (
-        matrix.strip(matrix.rows.index)
-        if length == n_leading
-        else matrix.block(*[matrix.rows.index[:n_leading]] * 2)
-    )
+    block = matrix.block(*[matrix.rows.index[:n_leading]] * 2)
 
     def whiten(scale: Array) -> Array:
         return inverse_cholesky(
             jnp.eye(n_leading, dtype=block.dtype) + scale[:, None] * block * scale,
-            jnp.minimum(size, n_leading),
+            jnp.minimum(matrix.n_rows, n_leading),
         )
 
     whiteners = lax.map(whiten, root.scale[:n_leading].T)
@@ -155,21 +149,13 @@ def _set_up(
     last = slice(3 * n_leading // 4, n_leading)
     pivots = jnp.diagonal(whiteners, axis1=1, axis2=2)[:, last] ** -2
     unexplained = jnp.maximum(ratio(jnp.sum(pivots - 1, 1), jnp.sum(root.scale[last] ** 2, 0)), 0)
-    inverse = _LeadingInverse(None, whiteners, 1 + root.scale[n_leading:] ** 2 * unexplained)
-    start = system.with_sums(intercept_bar)
-    rhs = root.transposed(take(coef_bar, free.index)) - system.unprojected(start)
-    return (
-        system,
-        inverse,
-        free,
-        start,
-        system.project(rhs),
-        jnp.linalg.norm(rhs, axis=None if is_joint else 0),
-    )
+    inverse = _LeadingInverse(system, whiteners, 1 + root.scale[n_leading:] ** 2 * unexplained)
 
-
-@compiled()
-def _finish(system: _System, free: Selection, x: Array, coef_bar: Array) -> tuple[Array, Array]:
-    remainder = system.root.transposed(take(coef_bar, free.index)) - system.unprojected(x)
-    push = jnp.zeros_like(coef_bar).at[free.index].add(system.root(x))
-    return push, system.sum_inverse @ system.root(remainder).sum(0)
+    start, target = system.with_sums(intercept_bar), root.transposed(coef_bar)
+    rhs = target - system.unprojected(start)
+    reference = jnp.linalg.norm(rhs, axis=None if is_joint else 0)
+    solver = ConjugateGradients(system, inverse, reference, tol, MAX_ITER, is_joint)
+    state = run(solver, solver.start(system.project(rhs)), Progress(False))
+    x = start + state.solution
+    shift = system.sum_inverse @ root(target - system.unprojected(x)).sum(0)
+    return Adjoint(root(x), shift, state.status.gap <= tol)

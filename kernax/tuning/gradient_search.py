@@ -60,7 +60,7 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
             folds that keep any `groups` whole, or leave-one-out for ridge on up to 2,000 rows.
         per_feature: Whether each feature gets its own γ. With "auto" it does only if that beats one γ,
             by a standard error, on a split that took no part in the tuning.
-        max_iter: The number of steps.
+        max_iter: The number of steps. If the γ for each feature is turned down, a quarter as many follow.
         verbose: Whether to show progress. By default, long searches do in a terminal or notebook.
         random_state: Seeds the default folds.
 
@@ -93,7 +93,7 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
         *,
         cv: Any = None,
         per_feature: bool | str = "auto",
-        max_iter: int = 40,
+        max_iter: int = 32,
         verbose: bool | None = None,
         random_state: Any = 0,
     ) -> None:
@@ -205,19 +205,13 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
             space.candidates(), key=lambda point: np.nan_to_num(folds[0].losses(point).sum(), nan=np.inf)
         )
         descend = functools.partial(_descend, space, progress=progress, history=history)
-        n_shared, n_last = (
-            self.max_iter // 4 if has_stages else self.max_iter,
-            self.max_iter // 8 * bool(judge),
-        )
+        n_shared = self.max_iter // 4 if has_stages else self.max_iter
         shared = point = descend(folds, point, n_shared, SHARED_RATE, per_feature=False)
         if has_stages:
-            point = descend(folds, point, self.max_iter - n_shared - n_last, FEATURE_RATE, per_feature=True)
+            point = descend(folds, point, self.max_iter - n_shared, FEATURE_RATE, per_feature=True)
+        if judge and not _is_better(fold_for(*judge), point, shared):
+            point = descend(folds, shared, n_shared, SHARED_RATE / 2, per_feature=False)
         folds = list(itertools.starmap(fold_for, splits))
-        if judge:
-            is_better = _is_better(fold_for(*judge), point, shared)
-            point = descend(
-                folds, point if is_better else shared, n_last, FEATURE_RATE / 2, per_feature=is_better
-            )
         scores = [
             fold.score(point, weights[held_out]) for fold, (_, held_out) in zip(folds, splits, strict=True)
         ]
@@ -260,7 +254,7 @@ def _descend(
             for name, slope in gradient["offsets"].items()
         }
         change, state = update(gradient, state)
-        point = space.bounded(jax.tree.map(np.add, point, on_host(change)))
+        point = space.bounded(jax.tree.map(np.add, point, on_host(change)), loss)
     return point
 
 

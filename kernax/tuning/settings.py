@@ -20,6 +20,8 @@ from kernax.kernels.base import VectorKernel
 from kernax.losses import Absolute, EpsilonInsensitive, Hinge, JointLoss, Loss, Quantile, Squared
 from kernax.task import class_targets
 
+# Held-out losses are far noisier than a fit that stops here.
+TRIAL_TOL = 1e-2
 MOST_C, MOST_RIDGE_C = 300.0, 1e6
 # With n_centers="auto", trials use every row up to here, and a fixed number of centres beyond.
 EXACT_ROWS, TUNING_CENTERS = 32768, 2048
@@ -84,6 +86,7 @@ class Space(NamedTuple):
             "fit_intercept": getattr(estimator, "fit_intercept", True),
             "memory_budget": estimator.memory_budget,
             "verbose": False,
+            "tol": None if type(loss) is Squared else TRIAL_TOL,
         }
         unit = 1.0 if n_classes else float(np.mean(spread(y, weights))) or 1.0
         return cls(estimator, kernels[0], kernels[1], loss, X.shape[1], n_classes, unit, options, {})
@@ -117,9 +120,13 @@ class Space(NamedTuple):
         ]
         return [self.start(), *(usual | {"shared": shared} for shared in widths)]
 
-    def bounded(self, point: Point) -> Point:
+    def bounded(self, point: Point, loss: float = 0.0) -> Point:
         """Past these limits fits grow slow, and held-out losses hardly change."""
         most = np.log(self._unit_of_C * (MOST_RIDGE_C if type(self.loss) is Squared else MOST_C))
+        if (
+            "epsilon" in point and loss > 0
+        ):  # a tube far thinner than the errors makes every row a support vector
+            point = point | {"epsilon": np.maximum(point["epsilon"], np.log(0.3 * np.sqrt(2 * loss)))}
         return point | {"C": np.minimum(point["C"], most)}
 
     def start(self) -> Point:
@@ -146,10 +153,12 @@ class Space(NamedTuple):
         loss = EpsilonInsensitive(xp.exp(point["epsilon"])) if "epsilon" in point else self.loss
         return jax.tree.structure(self.kernel).unflatten(leaves.values()), loss, xp.exp(point["C"])
 
-    def parameters(self, point: Point) -> dict[str, Any]:
-        """The point as arguments to `set_params`."""
+    def parameters(self, point: Point, is_tidy: bool = True) -> dict[str, Any]:
+        """The point as arguments to `set_params`. If it `is_tidy`, equal γ become one number."""
         point = jax.tree.map(lambda leaf: np.asarray(leaf, float), point)
-        point["offsets"] = {name: offsets for name, offsets in point["offsets"].items() if offsets.any()}
+        point["offsets"] = {
+            name: offsets for name, offsets in point["offsets"].items() if offsets.any() or not is_tidy
+        }
         kernel, loss, C = jax.tree.map(
             lambda leaf: leaf if np.ndim(leaf) else float(leaf), on_host(self.at(point, np))
         )

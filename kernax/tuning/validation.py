@@ -73,7 +73,9 @@ class Fold:
 
     def fitted(self, point: Point) -> Any:
         unweighted = {"class_weight": None} if is_classifier(self.space.estimator) else {}
-        estimator = clone(self.space.estimator).set_params(**self.space.parameters(point), **unweighted)
+        estimator = clone(self.space.estimator).set_params(
+            **self.space.parameters(point, is_tidy=False), **unweighted
+        )
         return estimator.set_params(**self.space.quiet).fit(*self.train)
 
     def score(self, point: Point, weights: np.ndarray) -> float:

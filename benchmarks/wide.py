@@ -1,0 +1,117 @@
+"""Every feature through every interface, at three sizes, beside a peer. The worst ratios come first.
+
+The data is synthetic, and nothing in kernax was tuned on it. Cold is a job's first call in this process.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import os
+import signal
+import tempfile
+from statistics import geometric_mean
+
+from benchmarks.contender import seconds
+from benchmarks.race import print_row
+from benchmarks.wide_jobs import JOBS
+
+SIZES = (200, 5000, 50000)
+
+
+def timed(action):
+    """The first time, the best later one, and the result's quality."""
+    results = []
+    times = [seconds(lambda: results.append(action()))]
+    while len(times) < 2 or (len(times) < 5 and sum(times[1:]) < 0.3):
+        times.append(seconds(action))
+    return times[0], min(times[1:]), results[0]
+
+
+def quality(judge, result):
+    return f"{judge(result):.4g}" if judge else ""
+
+
+def peer_worker(connection):
+    """Peers have a process of their own, so that one which runs too long can be stopped."""
+    for name, library, size, limit in iter(connection.recv, None):
+        with tempfile.TemporaryDirectory() as folder:
+            action, judge = JOBS[name].prepare(library, size, folder)
+            signal.setitimer(signal.ITIMER_REAL, limit)  # its default action ends the process
+            results = []
+            first = seconds(lambda action=action, results=results: results.append(action()))
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            connection.send(
+                (min(first, timed(action)[1]) if first < 0.5 else first, quality(judge, results[0]))
+            )
+
+
+class Peers:
+    def __init__(self):
+        self.connection = None
+
+    def measure(self, *job):
+        """The time and quality, or the limit and None if that was reached."""
+        if self.connection is None:
+            self.connection, theirs = multiprocessing.Pipe()
+            self.process = multiprocessing.get_context("spawn").Process(
+                target=peer_worker, args=(theirs,), daemon=True
+            )
+            self.process.start()
+            theirs.close()
+        self.connection.send(job)
+        try:
+            return self.connection.recv()
+        except EOFError:
+            self.connection = None
+            self.process.join()
+            if self.process.exitcode != -signal.SIGALRM:
+                raise RuntimeError(f"The peer failed on {job}") from None
+            return job[-1], None
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.wide", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"by default, all of: {', '.join(JOBS)}")
+    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
+    parser.add_argument(
+        "--patience", type=float, default=6, help="stop a peer at this many times kernax's time"
+    )
+    arguments, peers, rows = parser.parse_args(), Peers(), []
+    for name in arguments.names or JOBS:
+        job = JOBS[name]
+        for size in [size for size in arguments.sizes if size in job.sizes]:
+            with tempfile.TemporaryDirectory() as folder:
+                action, judge = job.prepare("kernax", size, folder)
+                cold, warm, result = timed(action)
+                ours = quality(judge, result)
+            limit, found = max(arguments.patience * warm, 1.5), []
+            for library in [peer for peer in job.peers if importlib.util.find_spec(peer)]:
+                found.append((*peers.measure(name, library, size, limit), library))
+                limit = min(limit, found[-1][0] + 0.5)
+            time, theirs, library = min(found, key=lambda entry: entry[0])
+            bound = "> " * (theirs is None)
+            cells = (
+                name,
+                size,
+                f"{cold:.3g}",
+                f"{warm:.3g}",
+                job.baseline or library,
+                f"{bound}{time:.3g}",
+                f"{bound}{time / warm:.1f}×",
+                ours,
+                theirs or "",
+            )
+            rows.append((time / warm, time, job.baseline, cells))
+            os.write(2, f"{cells}\n".encode())
+    print("| Job | Rows | Cold (s) | Warm (s) | Peer | Its time (s) | Ratio | Quality | Its quality |")
+    print("|---|--:|--:|--:|---|--:|--:|--:|--:|")
+    for *_, cells in sorted(rows, key=lambda row: row[0]):
+        print_row(*cells)
+    if long := [ratio for ratio, time, baseline, _ in rows if time >= 1 and not baseline]:
+        print(
+            f"\nGeometric mean over the {len(long)} jobs where a peer needs 1 s or more: at least {geometric_mean(long):.1f}×"
+        )
+
+
+if __name__ == "__main__":
+    main()
