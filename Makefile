@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal --maxprocesses 4
 
-.PHONY: demo test test-slow test-long test-gpu lint bench bench-wide bench-gpu
+.PHONY: demo test test-slow test-long test-gpu lint api bench bench-wide bench-gpu
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,9 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+api: $(VENV)/.has-docs
+	$(BIN)/sphinx-build -q -W docs/api build/api
 
 # For example: make bench DATA=~/data CASES="magic ridge-kin40k"
 bench: $(VENV)/.has-bench

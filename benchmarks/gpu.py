@@ -55,9 +55,8 @@ def main():
     print(
         f"{rates['device']}: {rates['bfloat16'] / 1e12:.3g} TFLOP/s in bfloat16, {rates['exp']:.2g} exp/s\n"
     )
-    print(
-        "| Job | Library | Cold (s) | Warm (s) | Target (s) | Floor (s) | Result |\n|---|---|--:|--:|--:|--:|---|"
-    )
+    print("| Job | Library | Cold (s) | Warm (s) | Target (s) | Floor (s) | Result |")
+    print("|---|---|--:|--:|--:|--:|---|")
     # Every job runs fused before any runs otherwise, so that the deadline cuts the comparisons first.
     for library, module in MODULES.items():
         for name in arguments.names or JOBS:

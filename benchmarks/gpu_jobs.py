@@ -74,10 +74,8 @@ def matvec(n, d, library, shrink, folder):
     X = np.random.default_rng(0).standard_normal((n // shrink, d), np.float32)
     multiply, exact = product_with(library, X, 1 / d), rbf_product(X[:50], X, X[:, 0], 1 / d)
     result = timed(multiply)
-    error, rate = (
-        np.linalg.norm(multiply()[:50] - exact) / np.linalg.norm(exact),
-        len(X) ** 2 / result["warm"],
-    )
+    error = np.linalg.norm(multiply()[:50] - exact) / np.linalg.norm(exact)
+    rate = len(X) ** 2 / result["warm"]
     note = f"{rate:.2g} entries/s, {2 * d * rate / 1e12:.3g} TFLOP/s, error {error:.1e}"
     return result | {"entries": len(X) ** 2, "features": d, "note": note}
 
@@ -122,10 +120,8 @@ def on_many_centres(is_hinge, library, shrink, folder):
         if is_hinge
         else functools.partial(kernax.KernelRegressor, "squared", solver="exact")
     )
-    model, parts = (
-        kind(gamma=1 / 28, n_centers=50000 // shrink, random_state=0),
-        friedman(10**7 // shrink, 28, is_hinge),
-    )
+    model = kind(gamma=1 / 28, n_centers=50000 // shrink, random_state=0)
+    parts = friedman(10**7 // shrink, 28, is_hinge)
     result, objective = fitted(model, *parts), model.objective_
     with warnings.catch_warnings(action="ignore"):
         model.set_params(tol=1e-12, max_iter=10 * model.n_iter_, max_time=10 * result["warm"]).fit(

@@ -33,9 +33,8 @@ def error(model, kind, X, y):
 
 def search(folder):
     """Test error and time of `GradientSearchCV`, against a grid of 24 points on 3 folds."""
-    print(
-        "\n| Data | Grid (s) | Its error | kernax (s) | Its error | Time ratio | Error lower by | γ |\n|---|--:|--:|--:|--:|--:|--:|---|"
-    )
+    print("\n| Data | Grid (s) | Its error | kernax (s) | Its error | Time ratio | Error lower by | γ |")
+    print("|---|--:|--:|--:|--:|--:|--:|---|")
     grids, rows = json.loads(GRIDS.read_text()) if GRIDS.exists() else {}, []
     for name, kind in SETS.items():
         if not is_available(name, folder):
@@ -50,11 +49,9 @@ def search(folder):
             GRIDS.write_text(json.dumps(grids))
         start = time.perf_counter()
         model = kernax.GradientSearchCV(getattr(kernax, kind)()).fit(X, y)
-        (theirs, their_error), ours, our_error = (
-            grids[name],
-            time.perf_counter() - start,
-            error(model, kind, *test),
-        )
+        (theirs, their_error) = grids[name]
+        ours = time.perf_counter() - start
+        our_error = error(model, kind, *test)
         rows.append((theirs, ours, 1 - our_error / their_error))
         gamma = "per feature" if np.ndim(model.best_params_["gamma"]) else "shared"
         print_row(
@@ -139,9 +136,8 @@ def ridge_cv(folder):
             **options,
         )
         elapsed = seconds(lambda: theirs.fit(X, y))
-        print(
-            f"himalaya: {elapsed:.1f} s, with the same alpha for {np.isclose(ours.alpha_, theirs.best_alphas_, rtol=1e-3).mean():.2%} of targets"
-        )
+        agreement = np.isclose(ours.alpha_, theirs.best_alphas_, rtol=1e-3).mean()
+        print(f"himalaya: {elapsed:.1f} s, with the same alpha for {agreement:.2%} of targets")
 
 
 PROBES = {"search": search, "gradient": gradient, "ridge-cv": ridge_cv}

@@ -109,7 +109,8 @@ def main():
         print_row(*cells)
     if long := [ratio for ratio, time, baseline, _ in rows if time >= 1 and not baseline]:
         print(
-            f"\nGeometric mean over the {len(long)} jobs where a peer needs 1 s or more: at least {geometric_mean(long):.1f}×"
+            f"\nGeometric mean over the {len(long)} jobs where a peer needs 1 s or more: "
+            f"at least {geometric_mean(long):.1f}×"
         )
 
 

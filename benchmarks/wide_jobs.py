@@ -59,10 +59,8 @@ def fitting(name, n_classes=2, n_targets=1, weighted=False, ours=None, **options
     def prepare(library, size, folder):
         X, y, *test = data(size, n_classes, n_targets)
         kind, extra = ours if ours and library == "kernax" else (name, {})
-        model, weights = (
-            build(library, kind, **options, **extra),
-            1.0 + np.arange(size) % 3 if weighted else None,
-        )
+        model = build(library, kind, **options, **extra)
+        weights = 1.0 + np.arange(size) % 3 if weighted else None
         if name == "OneClassSVM":
             return lambda: model.fit(X), lambda model: np.mean(model.predict(test[0]) < 0)
         X = X.astype(float) if name == "KernelRidge" else X

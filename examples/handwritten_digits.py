@@ -56,13 +56,16 @@ few, others = slice(len(y) // 5), slice(len(y) // 5, len(y) // 2)
 candidates = [kernax.SVC(C=10, gamma=gamma).fit(flat(images[few]), y[few]) for gamma in (1, 2, 3)]
 model = max(candidates, key=lambda candidate: candidate.score(flat(images[others]), y[others]))
 
+
+def test_error():
+    return 1 - model.score(flat(test_images), y_test)
+
+
 model.fit(flat(images), y)
-print(f"γ = {model.gamma}, deskewed: {1 - model.score(flat(test_images), y_test):.2%} test error")
+print(f"γ = {model.gamma}, deskewed: {test_error():.2%} test error")
 
 support, shifts = model.support_, list(itertools.product([-1, 0, 1], repeat=2))
 virtual = np.concatenate([np.roll(images[support], shift, axis=(1, 2)) for shift in shifts])
 model.fit(flat(virtual), np.tile(y[support], len(shifts)))
-print(
-    f"With {len(virtual):,} virtual support vectors: {1 - model.score(flat(test_images), y_test):.2%} test error"
-)
+print(f"With {len(virtual):,} virtual support vectors: {test_error():.2%} test error")
 print(f"{time.perf_counter() - start:.0f} s in all")

@@ -12,7 +12,5 @@ for row, gamma in zip(grid, [0.7, 8.0], strict=True):
     for ax, C in zip(row, [1, 10, 100, np.inf], strict=True):
         model = kernax.SVC(C=C, gamma=gamma).fit(X, y)
         kernax.plot.decision_regions(model, X, y, ax).set_title(f"γ = {gamma:g}, C = {C:g}")
-        print(
-            f"γ = {gamma:g}, C = {C:g}: {len(model.support_)} support vectors, training accuracy {model.score(X, y):.2f}"
-        )
+        print(f"{ax.get_title()}: {len(model.support_)} support vectors, accuracy {model.score(X, y):.2f}")
 plt.show()

@@ -43,15 +43,23 @@ class Arguments(NamedTuple):
             )
         require_positive("C", C)
         y = y if isinstance(y, ClassColumns) else y.reshape(n_rows, -1) * 1.0
-        is_streamed = may_stream and not is_traced and np.inf > C and should_stream(X, *y.shape, budget)
+        is_streamed = may_stream and not is_traced and np.inf > C and should_stream(X, y.shape, budget)
         order = _shuffle(self.key, n_rows, is_streamed)
         y = namespace(y).asarray(y) if is_traced else y
         y = y[order] if isinstance(y, ClassColumns) else take(y, order)
-        data = cast(
+        loss, y, weights, C = cast(
             (loss, y, take(weights, order), C * 1.0), float_dtype(kernel, X) if is_traced else FLOAT64
         )
         source = Source(kernel, X, order, budget, is_traced=is_traced, given_centers=centers)
-        return Task(source, *data, None if centers is None else np.arange(count_rows(centers)), is_streamed)
+        return Task(
+            source,
+            loss,
+            y,
+            weights,
+            C,
+            None if centers is None else np.arange(count_rows(centers)),
+            is_streamed,
+        )
 
 
 def _check_targets(loss: Loss, y: Array, n_rows: int) -> Array:

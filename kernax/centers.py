@@ -33,7 +33,7 @@ def draw_fairly(task: Task, count: int, order: Array | None = None) -> Array:
     if classes is None:
         return order[:count]
     sizes = np.bincount(classes[order])
-    fewest = np.minimum(sizes, max(count // (8 * np.count_nonzero(sizes)), 1))
+    fewest = np.minimum(sizes, max(count // (8 * int(np.count_nonzero(sizes))), 1))
     is_drawn = np.zeros(len(order), bool)
     is_short = np.bincount(classes[order[:count]], minlength=len(sizes)) < 2 * fewest
     rare = np.flatnonzero(is_short[classes[order]])

@@ -121,7 +121,8 @@ def _grow(
     weights[held_out] = 0
     stage = task._replace(weights=weights)
     drawn = draw_fairly(stage, min(FIRST_CENTERS, most))
-    start, stages = None, []
+    start = None
+    stages: list[tuple[Task, Solution, np.ndarray]] = []
     while True:
         stage = stage._replace(centers=source.index[drawn])
         solution = solve(stage, "sgd", settings, optimizer, start)
@@ -131,7 +132,7 @@ def _grow(
             constant = solution._replace(coef=0 * solution.coef, intercept=_typical_score(stage, solution))
             stages.append((stage, solution, _losses(stage, constant, held_out)))
         stages.append((stage, solution, _losses(stage, solution, held_out)))
-        count = min(GROWTH * len(drawn), most, np.count_nonzero(weights))
+        count = min(GROWTH * len(drawn), most, int(np.count_nonzero(weights)))
         if settings.progress.is_late or _has_levelled(
             [losses for *_, losses in stages], task.weights[held_out]
         ):
@@ -201,10 +202,8 @@ def _losses(task: Task, solution: Solution, rows: np.ndarray, of_pull: bool = Fa
     dtype, found = task.source.dtype_for(solution.coef, 1e-2 * np.asarray(task.y[:1000]).std()), []
     for part in chunks(len(rows), task.y.shape[1], 2**22):
         matrix = task.source.select(rows[part]).matrix(dtype, task.centers)
-        y, coef = (
-            pad(np.asarray(task.y[rows[part]]), bucket(matrix.n_rows)),
-            pad(solution.coef, len(matrix.columns.index)),
-        )
+        y = pad(np.asarray(task.y[rows[part]]), bucket(matrix.n_rows))
+        coef = pad(solution.coef, len(matrix.columns.index))
         found.append(
             on_host(_score(matrix, task.loss, y, coef, solution.intercept))[of_pull][: matrix.n_rows]
         )

@@ -30,16 +30,15 @@ def decision_regions(model: Any, X: Any, y: Any = None, ax: "Axes | None" = None
     ax, points = _axes(ax), _features(X, 2, "decision_regions")
     reach = 0.1 * np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
     grid = np.meshgrid(*np.linspace(points.min(0) - reach, points.max(0) + reach, RESOLUTION).T)
-    rows, classes = (
-        _like(X, np.column_stack([axis.ravel() for axis in grid])),
-        getattr(model, "classes_", np.array([-1, 1])),
-    )
+    rows = _like(X, np.column_stack([axis.ravel() for axis in grid]))
+    classes = getattr(model, "classes_", np.array([-1, 1]))
     regions = np.searchsorted(classes, model.predict(rows)).reshape(grid[0].shape)
     labels = model.predict(X) if y is None else np.asarray(y)
     for number, label in enumerate(classes):
         ax.contourf(*grid, regions == number, levels=[0.5, 1.5], colors=f"C{number}", alpha=0.15)
         ax.scatter(
-            *points[labels == label].T,
+            points[labels == label, 0],
+            points[labels == label, 1],
             s=14,
             color=f"C{number}",
             marker="os^vD"[number % 5],
@@ -47,10 +46,8 @@ def decision_regions(model: Any, X: Any, y: Any = None, ax: "Axes | None" = None
         )
     if len(classes) == 2:
         levels = [-1, 0, 1] if hasattr(model, "classes_") else [0]
-        scores, styles = (
-            model.decision_function(rows).reshape(grid[0].shape),
-            ["--" if level else "-" for level in levels],
-        )
+        scores = model.decision_function(rows).reshape(grid[0].shape)
+        styles = ["--" if level else "-" for level in levels]
         ax.contour(*grid, scores, levels=levels, colors="black", linewidths=0.8, linestyles=styles)
     _ring_support(model, points, ax)
     ax.set(**dict(zip(("xlabel", "ylabel"), map(_text, getattr(X, "columns", ())), strict=False)))
@@ -142,10 +139,8 @@ def feature_relevance(model: Any, names: Sequence[str] | None = None, ax: "Axes 
         )
     ax, gamma = _axes(ax), np.broadcast_to(last.kernel_.gamma, last.n_features_in_)
     known = getattr(last, "feature_names_in_", [f"x{number}" for number in range(len(gamma))])
-    order, labels = (
-        np.argsort(-gamma, kind="stable")[:MOST_BARS][::-1],
-        list(known if names is None else names),
-    )
+    order = np.argsort(-gamma, kind="stable")[:MOST_BARS][::-1]
+    labels = list(known if names is None else names)
     ax.barh(np.arange(len(order)), gamma[order], tick_label=[_text(labels[number]) for number in order])
     ax.set(xlabel="γ")
     return ax
@@ -187,4 +182,6 @@ def _ring_support(model: Any, points: np.ndarray, ax: "Axes") -> None:
     last = _last_step(model)
     if getattr(last, "shape_fit_", (0,))[0] == len(points):
         ringed, label = points[last.support_].T, f"{len(last.support_)} support vectors"
-        ax.scatter(*ringed, s=55, facecolors="none", edgecolors="black", linewidths=0.6, label=label)
+        ax.scatter(
+            ringed[0], ringed[1], s=55, facecolors="none", edgecolors="black", linewidths=0.6, label=label
+        )

@@ -33,10 +33,10 @@ MOST_REMEMBERED = 2**23
 CHUNK_ENTRIES = 2**22
 
 
-def should_stream(X: object, n_rows: int, n_columns: int, budget: int) -> bool:
+def should_stream(X: object, y_shape: tuple[int, int], budget: int) -> bool:
     """Whether the stochastic solver should take the rows a chunk at a time."""
-    size, n_targets = getattr(X, "nbytes", 0), n_rows * n_columns
-    if n_rows <= 4608:
+    size, n_targets = getattr(X, "nbytes", 0), y_shape[0] * y_shape[1]
+    if y_shape[0] <= 4608:
         return False
     is_wide = n_targets > MOST_REMEMBERED and not Hardware.current().is_gpu
     return is_large_file(X) or is_wide or size + BYTES_PER_ROW * n_targets > budget
@@ -113,7 +113,7 @@ def _solve(
 
 
 def finish_exactly(task: Task, settings: Settings, init: Solution | None) -> Solution:
-    """The exact solvers measure their gaps differently, so they keep their own tolerance unless it is looser."""
+    """The exact solvers measure gaps differently, so they keep their own tolerance unless it is looser."""
     tol = settings.tol if settings.tol and settings.tol < exact.DEFAULT_TOL else None
     return _solve_exactly(task._replace(y=np.asarray(task.y)), settings._replace(tol=tol), init)
 
@@ -129,8 +129,12 @@ def ridge_on_centers(task: Task, settings: Settings) -> Solution:
     """`task.C` may have an entry for each target."""
     # No penalty is a very small one, which picks the least-squares fit of least norm.
     cost = namespace(task.C).minimum(task.C, 1e14 / task.weights.sum()) * task.weights[:, None]
+    # Least squares uses the weakest directions, which float32 often loses. Only a GPU gains enough to try.
     return on_basis(
-        task, 1e-2, settings, lambda basis, _: hessian.solve_basis_ridge(basis, task.y, cost, settings)
+        task,
+        1e-2 * Hardware.current().is_gpu,
+        settings,
+        lambda basis, _: hessian.solve_basis_ridge(basis, task.y, cost, settings),
     )
 
 

@@ -182,7 +182,8 @@ def test_errors_are_one_line(command, message, ours):
 
 
 def test_help_loads_no_heavy_library():
-    script = "import sys, atexit; atexit.register(lambda: print({'jax', 'numpy'} & set(sys.modules))); import kernax.__main__"
+    script = "import sys, atexit; atexit.register(lambda: print({'jax', 'numpy'} & set(sys.modules)))"
+    script += "; import kernax.__main__"
     output = subprocess.run(
         [sys.executable, "-c", script, "train", "--help"], capture_output=True, text=True, check=True
     ).stdout

@@ -79,10 +79,8 @@ def test_joint_hinge(n, C):
 @pytest.mark.parametrize(("n_classes", "C"), [(2, 1e4), (4, 1e-3), (4, 100)])
 def test_newton_matches_logistic_regression(n_classes, C):
     X, y = classification(n_classes=n_classes)
-    model, design = (
-        KernelClassifier("logistic", solver="exact", gamma=GAMMA, C=C).fit(X, y),
-        features(X, X, GAMMA),
-    )
+    model = KernelClassifier("logistic", solver="exact", gamma=GAMMA, C=C).fit(X, y)
+    design = features(X, X, GAMMA)
     expected = (
         LogisticRegression(C=C, solver="newton-cholesky", tol=1e-10).fit(design, y).predict_proba(design)
     )

@@ -169,10 +169,8 @@ def test_mutated_files_load_or_give_a_clear_error(folder, originals, read, place
 )
 def test_saved_estimators_are_whole(model, tmp_path):
     X, y = classification(60) if is_classifier(model) else regression(60)
-    X, y = (
-        pd.DataFrame(X, columns=["é", "=1+1", "c"]),
-        pd.Series(np.where(y > 0, "a", "007") if is_classifier(model) else y),
-    )
+    X = pd.DataFrame(X, columns=["é", "=1+1", "c"])
+    y = pd.Series(np.where(y > 0, "a", "007") if is_classifier(model) else y)
     kernax.save(model := clone(model).fit(X, y), tmp_path / "model")
     loaded = kernax.load(tmp_path / "model")
     assert_array_equal(loaded.predict(X), model.predict(X))

@@ -214,10 +214,8 @@ def test_no_free_support_vectors(float64):
 def test_repeated_support_vectors_share_a_gradient(float64):
     point, labels = point_for("hinge")
     twice = point | {"X": np.tile(point["X"], (2, 1)), "weights": np.tile(point["weights"], 2) / 2}
-    once, repeated = (
-        jax.grad(outcome("hinge", labels))(point),
-        jax.grad(outcome("hinge", np.tile(labels, 2)))(twice),
-    )
+    once = jax.grad(outcome("hinge", labels))(point)
+    repeated = jax.grad(outcome("hinge", np.tile(labels, 2)))(twice)
     assert_allclose(repeated["gamma"], once["gamma"], rtol=1e-4)
     assert_allclose(repeated["C"], once["C"], rtol=1e-4)
     assert_allclose(repeated["X"].reshape(2, 60, 3).sum(0), once["X"], atol=1e-4)

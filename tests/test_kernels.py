@@ -73,11 +73,9 @@ def test_gram_matches_an_independent_formula(name, float64):
 @given(st.integers(1, 700), st.integers(1, 700), st.sampled_from([(), (3,)]))
 def test_matvec_is_the_dense_product(n_rows, n_columns, extra):
     rng = np.random.default_rng(n_rows)
-    A, B, V = (
-        rng.normal(size=(n_rows, 2)),
-        rng.normal(size=(n_columns, 2)),
-        rng.normal(size=(n_columns, *extra)),
-    )
+    A = rng.normal(size=(n_rows, 2))
+    B = rng.normal(size=(n_columns, 2))
+    V = rng.normal(size=(n_columns, *extra))
     assert_allclose(kernax.matvec(kernels.RBF(0.5), A, B, V), pairwise.rbf_kernel(A, B, 0.5) @ V, atol=1e-4)
 
 

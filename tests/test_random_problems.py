@@ -41,10 +41,8 @@ class Problem:
         signal = np.sin(2 * X[:, 0]) + X[:, -1] / 2 + random.uniform(0.1, 1) * random.normal(size=n)
         n_classes = 3 if self.kind in ("SVC", "NuSVC") and not is_plain and random.random() < 0.3 else 2
         has_classes = self.kind in ("SVC", "NuSVC", "KernelClassifier")
-        self.X, self.y = (
-            scale * X,
-            np.argsort(np.argsort(signal)) * n_classes // n if has_classes else self.unit * signal,
-        )
+        self.X = scale * X
+        self.y = np.argsort(np.argsort(signal)) * n_classes // n if has_classes else self.unit * signal
         self.weights = random.integers(1, 4, n).astype(float) if random.random() < 0.5 else np.ones(n)
         kernel = (
             "rbf" if is_plain or is_large else random.choice(["rbf", "rbf", "laplacian", "poly", "linear"])
@@ -56,10 +54,8 @@ class Problem:
         }
         if kernel == "linear":
             self.X = X
-        self.C, self.nu = (
-            10 ** random.uniform(-2, 2),
-            random.uniform(0.05, 0.95) if self.kind != "NuSVC" else random.uniform(0.3, 0.5),
-        )
+        self.C = 10 ** random.uniform(-2, 2)
+        self.nu = random.uniform(0.05, 0.95) if self.kind != "NuSVC" else random.uniform(0.3, 0.5)
         self.K = pairwise_kernels(
             self.X,
             metric=kernel,
@@ -96,10 +92,8 @@ def dual_parts(problem, model):
         )
         return
     for number, (first, second) in enumerate(itertools.combinations(model.classes_, 2)):
-        rows, flip = (
-            np.flatnonzero(np.isin(problem.y, (first, second))),
-            -1 if len(model.classes_) == 2 else 1,
-        )
+        rows = np.flatnonzero(np.isin(problem.y, (first, second)))
+        flip = -1 if len(model.classes_) == 2 else 1
         is_first = problem.y[rows] == first
         yield (
             rows,
@@ -118,17 +112,13 @@ def check_svm(problem, model):
         dual_parts(problem, model), dual_parts(problem, theirs), strict=True
     ):
         K, weights = problem.K[np.ix_(rows, rows)], problem.weights[rows]
-        residual, epsilon, tol, upper = (
-            y - K @ a - b,
-            0.1 * (problem.kind == "SVR"),
-            1.05e-3,
-            problem.C * weights,
-        )
+        residual = y - K @ a - b
+        epsilon = 0.1 * (problem.kind == "SVR")
+        tol = 1.05e-3
+        upper = problem.C * weights
         if problem.kind == "NuSVC":  # it is the C-SVC whose C makes the coefficients add up as ν says
-            C, other = (
-                np.abs(a).sum() / (problem.nu * weights.sum()),
-                other * np.abs(a).sum() / np.abs(other).sum(),
-            )
+            C = np.abs(a).sum() / (problem.nu * weights.sum())
+            other = other * np.abs(a).sum() / np.abs(other).sum()
             upper, tol = C * weights, min(tol * C, 0.1)
         elif problem.kind == "OneClassSVM":
             upper, tol = weights, 2 * tol
@@ -156,10 +146,8 @@ def check_stochastic(problem, model):
     theirs = (svm.SVC if is_hinge else svm.SVR)(kernel="precomputed", C=problem.C, max_iter=10**6).fit(
         problem.K, problem.y, problem.weights
     )
-    loss, y = (
-        LOSSES["hinge" if is_hinge else "epsilon_insensitive"],
-        2 * problem.y - 1 if is_hinge else problem.y,
-    )
+    loss = LOSSES["hinge" if is_hinge else "epsilon_insensitive"]
+    y = 2 * problem.y - 1 if is_hinge else problem.y
     a, rows = theirs.dual_coef_[0], theirs.support_
     best = a @ problem.K[np.ix_(rows, rows)] @ a / 2 + problem.C * problem.weights @ loss(
         y, problem.scores(theirs, problem.K)

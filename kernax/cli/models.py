@@ -47,10 +47,8 @@ def build_estimator(options: Namespace, data: Data) -> Any:
         estimator = kernax.KernelClassifier() if has_classes else kernax.KernelRegressor()
     else:
         estimator = list(TYPES.values())[options.type or 0]()
-    own, given = (
-        estimator.get_params(),
-        {name: value for name, value in vars(options).items() if value is not None},
-    )
+    own = estimator.get_params()
+    given = {name: value for name, value in vars(options).items() if value is not None}
     for name in OWN_OPTIONS:
         if name in given and name not in own:
             flag = name.replace("n_centers", "centers").replace("_", "-")
@@ -68,7 +66,8 @@ def build_estimator(options: Namespace, data: Data) -> Any:
     if is_classifier(estimator):
         if len(fractions := data.y[(data.y % 1 > 0) | (np.abs(data.y) >= 2**31)]):
             raise ValueError(
-                f"{options.data} has the label {fractions[0]:g}, but classes are whole numbers. For regression, use -s 3."
+                f"{options.data} has the label {fractions[0]:g}, but classes are whole numbers. "
+                "For regression, use -s 3."
             )
         for label in sorted(dict(options.weights).keys() - set(data.y)):
             warnings.warn(f"the class {label:g} given to -w is not in {options.data}", stacklevel=1)
@@ -92,7 +91,7 @@ def training_rows(estimator: Any, data: Data, path: str) -> tuple[Any, np.ndarra
         )
     ):
         raise ValueError(
-            f"{path}, row {wrong[0] + 1}: a precomputed row needs 0:N, where N is the index of its own column."
+            f"{path}, row {wrong[0] + 1}: a precomputed row needs 0:N, where N is its own column's index."
         )
     return kernel_values(data, serials.astype(int)), serials.astype(int)
 

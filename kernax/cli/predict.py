@@ -97,8 +97,6 @@ def _rows_for(model: Any, data: Data) -> Any:
         lambda leaf: np.pad(leaf, (0, len(unseen))) if np.shape(leaf) == indices.shape else leaf,
         model.kernel_,
     )
-    model._expansion, model.n_features_in_ = (
-        Expansion(model.kernel_, centers, old.coef, old.dtype, old.budget, old.group_sizes),
-        width,
-    )
+    model._expansion = Expansion(model.kernel_, centers, old.coef, old.dtype, old.budget, old.group_sizes)
+    model.n_features_in_ = width
     return data.columns(np.concatenate([indices, unseen]))

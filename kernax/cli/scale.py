@@ -85,7 +85,7 @@ def _measure(data: Data, options: Namespace) -> Scaling:
     indices = np.union1d(data.by_index.indices, [1])
     X = data.columns(indices)
     least, most = X.min(axis=0).toarray().ravel(), X.max(axis=0).toarray().ravel()
-    target = options.target_limits and Ranges(*options.target_limits, data.y.min(), data.y.max())
+    target = options.target_limits and Ranges._make([*options.target_limits, data.y.min(), data.y.max()])
     return Scaling(
         indices[most > least],
         Ranges(options.lower, options.upper, least[most > least], most[most > least]),

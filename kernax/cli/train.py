@@ -53,7 +53,8 @@ def _density_marks(scores: np.ndarray) -> np.ndarray:
     outside, inside = scores[scores < 0], scores[scores >= 0]
     if min(len(outside), len(inside)) < 5:
         raise ValueError(
-            "One-class probabilities need five rows on each side of the boundary. Change -n, or leave out -b 1."
+            "One-class probabilities need five rows on each side of the boundary. "
+            "Change -n, or leave out -b 1."
         )
     edges = np.hstack(
         [outside[np.arange(5) * len(outside) // 5], 0, inside[np.arange(1, 6) * len(inside) // 5 - 1]]
@@ -66,10 +67,8 @@ def cross_validate(estimator: Any, X: Any, data: Data, n_folds: int, seed: int) 
     if n_folds < 2:
         raise ValueError(f"-v is {n_folds}, but cross-validation needs 2 folds or more.")
     noise = np.random.default_rng(seed).random(len(data.y))
-    folds, predictions = (
-        np.argsort(np.lexsort((noise, data.y * is_classifier(estimator)))) % n_folds,
-        0 * data.y,
-    )
+    folds = np.argsort(np.lexsort((noise, data.y * is_classifier(estimator)))) % n_folds
+    predictions = 0 * data.y
     for fold in np.unique(folds):
         train, test = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
         rows = X[:, train] if estimator.kernel == "precomputed" else X

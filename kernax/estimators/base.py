@@ -1,27 +1,22 @@
 """What all the estimators share: reading X, choosing the kernel, predicting, and warning."""
 
-import contextlib
-import copy
-import os
 import warnings
-from collections.abc import Callable, Iterator
-from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, ClassVar
 
-import jax
 import numpy as np
-from jax.sharding import Mesh
 from scipy import sparse
-from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags, _safe_indexing, check_array, check_random_state
+from sklearn.utils import Tags, _safe_indexing, check_array
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import _check_sample_weight, _num_samples, check_is_fitted, validate_data
 
 from kernax._arrays import Array, bucket, chunks, is_resident, on_host, take
 from kernax._checks import require_rows
-from kernax._hardware import DeviceChoice, Hardware, choose_hardware, using
+from kernax._hardware import Hardware, using
 from kernax.estimators.named_kernels import KERNELS, named_kernel
+from kernax.estimators.protocol import NON_NEGATIVE, Estimator
 from kernax.estimators.repeats import Distinct, keep_repeats, merge_repeats
 from kernax.kernels import Kernel
 from kernax.matrices.buffers import movable
@@ -30,60 +25,28 @@ from kernax.matrices.host import HostKernel
 from kernax.matrices.memory import budget_in_bytes, is_large_file
 from kernax.matrices.source import Source, TableSource
 from kernax.matrices.sparse import canonical, dense
-from kernax.solvers.checkpoint import Checkpoint, fingerprint
-from kernax.solvers.driver import Progress, Solution
+from kernax.solvers.driver import Solution
 
-POSITIVE = Interval(Real, 0, None, closed="neither")
-NON_NEGATIVE = Interval(Real, 0, None, closed="left")
-COUNT = Interval(Integral, 1, None, closed="left")
-# A model file adds these attributes, which a new fit outdates.
-FROM_FILES = ("feature_indices_", "noise_scale_", "density_marks_", "_label_order")
 # A fit that fails to converge on kernel values above this has lost every digit to rounding.
 LARGEST_ENTRY = 1e18
 # float32 predictions may be off by this share of the target's spread, or of the margin.
 PREDICTION_ERROR = 1e-3
 
 
-class KernelEstimator(BaseEstimator):
+class KernelEstimator(Estimator):
     """The base of every estimator. After `fit`, `kernel_` is the kernel with its γ worked out."""
 
     _parameter_constraints: ClassVar[dict[str, list]] = {
+        **Estimator._parameter_constraints,
         "kernel": [StrOptions({*KERNELS, "precomputed"}), callable],
         "gamma": [StrOptions({"scale", "auto"}), NON_NEGATIVE, "array-like"],
         "degree": [NON_NEGATIVE],
         "coef0": [Interval(Real, None, None, closed="neither")],
-        "memory_budget": [POSITIVE, str, None],
-        "verbose": ["verbose", None],
-        "device": [str, jax.Device, Mesh, None],
-        "max_time": [POSITIVE, None],
-        "checkpoint": [str, os.PathLike, None],
     }
     kernel: Any
     gamma: Any
     degree: float
     coef0: float
-    memory_budget: float | str | None
-    verbose: bool | None
-    device: DeviceChoice
-    max_time: float | None
-    checkpoint: str | os.PathLike | None
-    random_state: Any
-    _expansion: Expansion
-
-    def _store_parameters(self, arguments: dict[str, Any]) -> None:
-        """Keep a constructor's `locals()` untouched, as scikit-learn asks."""
-        vars(self).update({name: value for name, value in arguments.items() if name != "self"})
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Devices cannot be pickled, so their name stands in."""
-        state = dict(super().__getstate__())
-        if isinstance(self.device, jax.Device | Mesh):
-            state["device"] = Hardware.of(self.device).name
-        return state
-
-    def __sklearn_clone__(self) -> Self:
-        # The copy has the device's name, which, unlike the device, can be copied deeply.
-        return BaseEstimator.__sklearn_clone__(copy.copy(self)).set_params(device=self.device)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -116,47 +79,6 @@ class KernelEstimator(BaseEstimator):
     def _call_kernel(self, X: Any, Z: Any) -> Array:
         """A plain callable maps two batches of rows to their block, as in scikit-learn's SVC."""
         return self.kernel(X, Z)
-
-    @contextlib.contextmanager
-    def _fitting(self, X: Any, *other_data: Any, resumable: bool = True) -> Iterator[Progress]:
-        """Check the parameters, and allow float64. A fit that fails leaves the estimator as it was."""
-        self._validate_params()
-        before = dict(vars(self))
-        try:
-            for name in FROM_FILES if resumable else ():
-                vars(self).pop(name, None)
-            hardware = choose_hardware(self.device, _if_array(X))
-            self.device_ = hardware.name
-            progress = Progress(
-                self.verbose, self.max_time, self._open_checkpoint(X, other_data) if resumable else None
-            )
-            with jax.enable_x64(True), using(hardware), progress:
-                yield progress
-        except BaseException:
-            self.__dict__ = before
-            raise
-
-    def _open_checkpoint(self, *data: Any) -> Checkpoint | None:
-        if self.checkpoint is None:
-            return None
-        settings = self.get_params(deep=False)
-        for name in (
-            "checkpoint",
-            "max_time",
-            "verbose",
-            "device",
-        ):  # these may change from one try to the next
-            del settings[name]
-        if isinstance(settings.get("random_state"), np.random.RandomState):
-            settings["random_state"] = settings["random_state"].get_state()
-        start = self._expansion.coef if settings.get("warm_start") and hasattr(self, "_expansion") else None
-        return Checkpoint(self.checkpoint, fingerprint(type(self).__name__, settings, data, start))
-
-    def _draw_seed(self, progress: Progress) -> int:
-        """Without a `random_state`, a fit that may be resumed takes its seed from its data."""
-        if self.random_state is None and progress.checkpoint:
-            return int(progress.checkpoint.identity[:7], 16)
-        return int(check_random_state(self.random_state).randint(2**31))
 
     def _read(self, X: Any, reset: bool) -> Any:
         """X as a float array or a canonical sparse one. A plain callable may take anything at all."""
@@ -261,11 +183,7 @@ class KernelEstimator(BaseEstimator):
     def _evaluate(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """`finish` of the expansion's rows × groups × columns values, on a bounded run of rows at a time."""
         check_is_fitted(self)
-        try:
-            hardware = choose_hardware(self.device, _if_array(X))
-        except ValueError:  # the model was fitted on a device that this machine lacks
-            hardware = Hardware.current()
-        with using(hardware.local):
+        with using(self._hardware_to_predict(X)):
             return self._evaluate_in_runs(X, finish)
 
     def _evaluate_in_runs(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
@@ -306,10 +224,8 @@ class KernelEstimator(BaseEstimator):
                 "The dual coefficients or intercepts are not finite: kernel values or the loss overflowed. "
                 "Scale X and y (for example with StandardScaler), or lower gamma or degree."
             )
-        self.converged_, self.gap_ = (
-            bool(np.all(solution.converged)) and not objection,
-            float(np.max(solution.gap)),
-        )
+        self.converged_ = bool(np.all(solution.converged)) and not objection
+        self.gap_ = float(np.max(solution.gap))
         if not self.converged_ and (largest := source.largest_entry()) > LARGEST_ENTRY:
             raise ValueError(
                 f"Kernel values reach {largest:.1g}, so sums of them overflow the digits of float64. "
@@ -318,16 +234,12 @@ class KernelEstimator(BaseEstimator):
         if not self.converged_:
             warnings.warn(
                 objection
-                or f"{type(self).__name__} stopped after {np.max(solution.n_iter):,} iterations with a gap of "
-                f"{self.gap_:.2g}, short of its tolerance. Scale the features (for example with "
+                or f"{type(self).__name__} stopped after {np.max(solution.n_iter):,} iterations with a gap "
+                f"of {self.gap_:.2g}, short of its tolerance. Scale the features (for example with "
                 "StandardScaler), regularise more, or raise max_iter, max_time or tol.",
                 ConvergenceWarning,
                 stacklevel=3,
             )
-
-
-def _if_array(X: Any) -> Any:
-    return X if isinstance(X, jax.Array) else None
 
 
 def select_rows(X: Any, index: np.ndarray) -> Any:

@@ -141,11 +141,9 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
                     "class_weight='balanced' needs all of y. For partial_fit, give a dict of weights."
                 )
             factors = encode_labels(listed, np.ones(len(listed)), self.class_weight).factors
-            self.classes_, self.loss_, codes = (
-                listed,
-                self._choose_loss(len(listed)),
-                np.searchsorted(listed, y),
-            )
+            self.classes_ = listed
+            self.loss_ = self._choose_loss(len(listed))
+            codes = np.searchsorted(listed, y)
             weights = self._read_weights(sample_weight, X, y) * factors[codes]
             self._learn(X, codes, self._targets, weights, progress)
         return self

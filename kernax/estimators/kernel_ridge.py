@@ -10,7 +10,8 @@ from sklearn.utils._param_validation import StrOptions
 
 from kernax._checks import require_non_negative
 from kernax._hardware import DeviceChoice
-from kernax.estimators.base import COUNT, NON_NEGATIVE, POSITIVE, KernelEstimator
+from kernax.estimators.base import KernelEstimator
+from kernax.estimators.protocol import COUNT, NON_NEGATIVE, POSITIVE
 from kernax.estimators.targets import read_values, spread
 from kernax.kernels import Linear
 from kernax.losses import Squared
@@ -37,7 +38,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         n_centers: How many rows serve as centres. Fewer than "all" gives Nyström's model.
         centers: Rows to use as the centres instead.
         random_state: Seeds the choice of centres.
-        tol: The relative residual at which to stop: by default 1e-5, or 1e-4 with centres.
+        tol: The relative residual at which to stop: by default 1e-5, or 1e-3 with centres.
         max_iter: A limit on iterations.
         memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
         device: "cpu", "gpu", "gpu:1", a `jax.Device`, or a `Mesh` to share the rows among several.

@@ -63,7 +63,7 @@ def _variance(X: Array, weights: np.ndarray) -> float:
         return np.repeat(share, counts) @ (X.data - mean) ** 2 + share @ (X.shape[1] - counts) * mean**2
     X = X.toarray() if sparse.issparse(X) else X
     anchor, moments = np.float64(X[np.argmax(weights), 0]), np.zeros(2)
-    for chunk in chunks(*X.shape, 2**26 if is_resident(X) else 2**17):
+    for chunk in chunks(len(X), X.shape[1], 2**26 if is_resident(X) else 2**17):
         offsets = X[chunk].astype(np.float64) - anchor
         sums = offsets.sum(axis=1), home(X).einsum("ij,ij->i", offsets, offsets)
         moments += np.array(sums) @ share[chunk]

@@ -115,7 +115,7 @@ class OnlineRiskMinimizer(RiskMinimizer):
             else spread(targets, rows.weights)
         )
         helper._minimize(self.loss_, rows.X, targets, rows.weights, 1.0, scale, progress)
-        vars(self).update(
+        self.__dict__.update(
             {name: value for name, value in vars(helper).items() if name not in self.get_params(deep=False)}
         )
 
@@ -146,17 +146,15 @@ class OnlineRiskMinimizer(RiskMinimizer):
             source = Source(
                 self.kernel_, sample.X, np.arange(len(sample.y)), budget, given_centers=dense(self.centers_)
             )
-            coef, centers = self._expansion.coef, source.given_centers
+            coef, centers = self._expansion.coef, dense(self.centers_)
             if is_linear:
                 origin = self.fit_intercept * sample.X.mean(0)
                 basis: Any = Features.of(dataclasses.replace(source, shift=origin).matrix(FLOAT64))
                 guess = Solution.guess(centers.T @ coef, self.intercept_ + origin @ centers.T @ coef, None)
             else:
                 order, block = arrange_centers(source, np.arange(len(coef)))
-                basis, origin = (
-                    Centers.of(source.matrix(FLOAT64, order), FLOAT64, is_definite(source), block),
-                    source.origin,
-                )
+                basis = Centers.of(source.matrix(FLOAT64, order), FLOAT64, is_definite(source), block)
+                origin = source.origin
                 centers, guess = centers[order], Solution.guess(coef[order], self.intercept_, None)
             stream = stream._replace(sample=sample, centers=centers, origin=origin)
             learner, learning = Learner.start(
@@ -193,11 +191,9 @@ class OnlineRiskMinimizer(RiskMinimizer):
                 self.kernel_, stream.centers, coef[: len(stream.centers)], FLOAT64, budget
             )
         self._publish(intercept, self.dual_coef_.shape[1:])
-        self._stream, self._weight_seen, self._n_rows_seen = (
-            stream._replace(n_rows=n_rows, learning=learning),
-            weight,
-            n_rows,
-        )
+        self._stream = stream._replace(n_rows=n_rows, learning=learning)
+        self._weight_seen = weight
+        self._n_rows_seen = n_rows
         # One pass over a stream has no measure of how far it is from the optimum.
         self.objective_, self.gap_, self.converged_, self._dual = np.nan, np.inf, False, None
 

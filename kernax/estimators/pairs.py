@@ -93,10 +93,8 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
             self._scales: np.ndarray = np.array([self._scale(outcome) for outcome in outcomes])
             coef, bound = np.zeros((2, source.size, n_classes - 1))
             for pair, outcome, scale in zip(pairs, outcomes, self._scales, strict=True):
-                coef[pair.rows, pair.columns], bound[pair.rows, pair.columns] = (
-                    flip * scale * outcome.coef,
-                    C * scale,
-                )
+                coef[pair.rows, pair.columns] = flip * scale * outcome.coef
+                bound[pair.rows, pair.columns] = C * scale
             intercept = flip * self._scales * [outcome.multipliers.mean() for outcome in outcomes]
             self._keep(source, X, distinct, coef, bound, intercept, outcomes, groups)
 

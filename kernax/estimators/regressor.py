@@ -11,8 +11,8 @@ from sklearn.utils._param_validation import Interval, StrOptions
 
 from kernax import losses
 from kernax._hardware import DeviceChoice
-from kernax.estimators.base import NON_NEGATIVE, POSITIVE
 from kernax.estimators.online import OnlineRiskMinimizer
+from kernax.estimators.protocol import NON_NEGATIVE, POSITIVE
 from kernax.estimators.risk import RiskMinimizer
 from kernax.estimators.targets import read_values, spread
 

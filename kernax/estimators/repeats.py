@@ -86,7 +86,8 @@ def keep_repeats(weights: np.ndarray, seed: int) -> Distinct:
 def _row_hashes(X: Array) -> np.ndarray:
     """Σ_j bits(x_j)·key_j modulo 2⁶⁴, to which zeros add nothing."""
 
-    def bits(values: np.ndarray) -> np.ndarray:
+    def bits(values: Array) -> Array:
+        words: Array
         if is_resident(values):
             words = jnp.where(values == 0, 0, values.astype(np.float64).view(np.uint64))
         else:
@@ -101,7 +102,9 @@ def _row_hashes(X: Array) -> np.ndarray:
         return np.diff(running[X.indptr])
     column_keys = keys(np.arange(X.shape[1]))
     if is_resident(X):
-        return np.concatenate([(bits(X[chunk]) * column_keys).sum(1) for chunk in chunks(*X.shape, 2**26)])
+        return np.concatenate(
+            [(bits(X[chunk]) * column_keys).sum(1) for chunk in chunks(len(X), X.shape[1], 2**26)]
+        )
     return np.concatenate([bits(X[chunk]) @ column_keys for chunk in chunks(len(X), X.shape[1], 2**15)])
 
 

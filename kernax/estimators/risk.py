@@ -14,7 +14,8 @@ from sklearn.utils.validation import _num_samples, check_is_fitted
 
 from kernax import losses
 from kernax._arrays import Array, cast, on_host
-from kernax.estimators.base import COUNT, POSITIVE, KernelEstimator
+from kernax.estimators.base import KernelEstimator
+from kernax.estimators.protocol import COUNT, POSITIVE
 from kernax.estimators.repeats import Distinct
 from kernax.growth import train
 from kernax.kernels import Linear
@@ -71,7 +72,7 @@ class RiskMinimizer(KernelEstimator):
         columns = y if is_coded else y.reshape(len(y), -1)
         n_centers, centers = self._centers_to_use(X)
         is_streamed = self.solver == "sgd" and np.inf > self.C and self._has_feature_rows
-        is_streamed = is_streamed and should_stream(X, *columns.shape, budget_in_bytes(self.memory_budget))
+        is_streamed = is_streamed and should_stream(X, columns.shape, budget_in_bytes(self.memory_budget))
         source, distinct = self._prepare(
             X, y.codes if is_coded else y, sample_weight, class_factors, self._seed, centers, is_streamed
         )
@@ -85,18 +86,16 @@ class RiskMinimizer(KernelEstimator):
             positions,
             is_streamed,
         )
-        settings, start = (
-            Settings(self.fit_intercept, self.tol, self.max_iter, progress),
-            functools.partial(self._previous, distinct),
-        )
+        settings = Settings(self.fit_intercept, self.tol, self.max_iter, progress)
+        start = functools.partial(self._previous, distinct)
         task, solution, self.centers_limit_ = train(
             task, self.solver, settings, self.optimizer, n_centers, self.max_centers, start
         )
         self._report(source, solution)
         if self.centers_limit_ == "memory_budget":
             warnings.warn(
-                f"The model was still improving at {len(solution.coef):,} centres, which is all that the memory "
-                "budget allows. Raise memory_budget, or set max_centers to accept this.",
+                f"The model was still improving at {len(solution.coef):,} centres, which is all that the "
+                "memory budget allows. Raise memory_budget, or set max_centers to accept this.",
                 ConvergenceWarning,
                 stacklevel=3,
             )
@@ -158,7 +157,7 @@ class RiskMinimizer(KernelEstimator):
             fits = not len(self._center_index) and centers.shape[1] == self.n_features_in_
             return Solution.guess(centers.T @ coef, self.intercept_, dual) if fits else None
         if task.source.given_centers is not None:
-            return Solution.guess(coef, self.intercept_, dual) if len(coef) == len(task.centers) else None
+            return Solution.guess(coef, self.intercept_, dual) if np.size(task.centers) == len(coef) else None
         index = np.flatnonzero(distinct.group >= 0) if task.centers is None else task.centers
         if not np.array_equal(index, self._center_index):
             return None

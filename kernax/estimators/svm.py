@@ -11,7 +11,8 @@ from sklearn.utils._param_validation import Interval
 from sklearn.utils.validation import _check_sample_weight, _num_samples, check_is_fitted
 
 from kernax._arrays import Array
-from kernax.estimators.base import POSITIVE, KernelEstimator, select_rows
+from kernax.estimators.base import KernelEstimator, select_rows
+from kernax.estimators.protocol import POSITIVE
 from kernax.estimators.repeats import Distinct
 from kernax.kernels import Linear
 from kernax.matrices.buffers import typical_row
@@ -22,8 +23,8 @@ from kernax.solvers.dual.batch import Outcome
 from kernax.solvers.dual.solver import DualSolver, Options
 from kernax.solvers.exact import InseparableError
 
-COST = Interval(Real, 0, None, closed="right")
-FRACTION = Interval(Real, 0, 1, closed="right")
+COST: Any = Interval(Real, 0, None, closed="right")
+FRACTION: Any = Interval(Real, 0, 1, closed="right")
 
 
 class SupportVectorMachine(KernelEstimator):

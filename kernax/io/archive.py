@@ -81,8 +81,8 @@ def load(path: str | os.PathLike, custom: Iterable[Any] = ()) -> Any:
                 header = json.loads(archive.read(HEADER))
                 if header["version"] > VERSION:
                     raise _Refusal(
-                        f"{path} has format version {header['version']}, from kernax {header['written_by']}, "
-                        f"but this one reads up to version {VERSION}. Upgrade kernax."
+                        f"{path} has format version {header['version']}, from kernax "
+                        f"{header['written_by']}, but this one reads up to version {VERSION}. Upgrade kernax."
                     )
                 return _Reader(archive, _classes() | {item.__name__: item for item in custom}).decode(
                     header["model"]
@@ -91,7 +91,7 @@ def load(path: str | os.PathLike, custom: Iterable[Any] = ()) -> Any:
             raise
         except Exception as error:  # zipfile, json and NumPy each meet damage in ways of their own
             raise ValueError(
-                f"{path} is cut short, damaged, or not a file from kernax.save ({type(error).__name__}: {error}). "
+                f"{path} is cut short, damaged, or not from kernax.save ({type(error).__name__}: {error}). "
                 "Copy it again. For a file from svm-train, use kernax.io.read_libsvm_model."
             ) from error
 
@@ -158,7 +158,8 @@ class _Writer:
         if hasattr(value, "__name__") and callable(value):
             return {"function": value.__name__}
         raise TypeError(
-            f"kernax.save cannot hold {name or 'the model'}, which is a {type(value).__name__}. Use pickle for this model."
+            f"kernax.save cannot hold {name or 'the model'}, which is a {type(value).__name__}. "
+            "Use pickle for this model."
         )
 
     def _fields(self, values: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -179,14 +180,16 @@ class _Writer:
         return {"class": type(splitter).__name__, "splitter": self._fields(values, name)}
 
     def _estimator(self, estimator: Any, name: str) -> Any:
-        own, found = estimator.__getstate__(), {"class": type(estimator).__name__}
+        own = estimator.__getstate__()
+        found: dict[str, Any] = {"class": type(estimator).__name__}
         if expansion := own.get("_expansion"):
             parts = {key: getattr(expansion, key) for key in ("centers", "coef", "group_sizes")}
             found["expansion"] = self._fields(parts | {"dtype": expansion.dtype.name}, name)
         parameters = {key: own[key] for key in estimator.get_params(deep=False)}
         if parameters.get("optimizer") is not None:
             raise TypeError(
-                "kernax.save cannot hold an optimizer. The model does not need it: set_params(optimizer=None)."
+                "kernax.save cannot hold an optimizer. The model does not need it: "
+                "set_params(optimizer=None)."
             )
         state = {key: own[f"_{key}"] for key in STATE if f"_{key}" in own}
         if stream := own.get("_stream"):
@@ -259,7 +262,8 @@ class _Reader:
     def _find(self, name: str) -> Any:
         if name not in self.known:
             raise _Refusal(
-                f"This model uses {name}, which is not part of kernax. Pass it: kernax.load(path, custom=[{name}])."
+                f"This model uses {name}, which is not part of kernax. "
+                "Pass it: kernax.load(path, custom=[{name}])."
             )
         return self.known[name]
 

@@ -134,10 +134,8 @@ def read_libsvm_model(path: str | os.PathLike, n_features: int | None = None) ->
     is wider. `feature_indices_` is the index of each column.
     """
     header, coef, vectors = _parse(path)
-    kernel_name, numbers = (
-        header["kernel_type"],
-        {k: header[k][0] for k in _KERNEL_NUMBERS.get(header["kernel_type"], ())},
-    )
+    kernel_name = header["kernel_type"]
+    numbers = {k: header[k][0] for k in _KERNEL_NUMBERS.get(header["kernel_type"], ())}
     if "degree" in numbers:
         numbers["degree"] = int(numbers["degree"])
     estimator = TYPES[header["svm_type"]](
@@ -167,11 +165,9 @@ def read_libsvm_model(path: str | os.PathLike, n_features: int | None = None) ->
             raise FormatError(
                 path, None, "each precomputed support vector needs its row's number, as in '0:7'."
             )
-        indices, support, centers = (
-            np.arange(1, int(serials.max(initial=1)) + 1),
-            serials.astype(np.int32) - 1,
-            np.empty((0, 0)),
-        )
+        indices = np.arange(1, int(serials.max(initial=1)) + 1)
+        support = serials.astype(np.int32) - 1
+        centers = np.empty((0, 0))
         estimator.kernel_ = kernel_name
     else:
         indices, support = vectors.own_indices, np.arange(len(coef), dtype=np.int32)
@@ -219,7 +215,8 @@ def _parse(path: str | os.PathLike) -> tuple[dict[str, Any], np.ndarray, Data]:
                 rows.append("")
         if len(coef) != header["total_sv"][0] or not text.rstrip(" \t").endswith("\n"):
             raise ValueError(
-                f"the file ends after {len(coef)} of {header['total_sv'][0]:.0f} support vectors, or within a line. Copy it again."
+                f"the file ends after {len(coef)} of {header['total_sv'][0]:.0f} support vectors, "
+                "or within a line. Copy it again."
             )
     except ValueError as error:
         raise FormatError(path, number, str(error)) from None

@@ -128,7 +128,7 @@ class JointLoss(Loss):
 
     def curvature(self, y: Array, f: Array) -> tuple[Array, Array]:
         raise NotImplementedError(
-            f"To differentiate a fit with {type(self).__name__}, define curvature(self, y, f) as Softmax does."
+            f"To differentiate a fit with {type(self).__name__}, define its curvature as Softmax does."
         )
 
     def move_tangent(self, y: Array, f: Array, old: Tangent, step: Array) -> Tangent:

@@ -28,7 +28,7 @@ class ShardedMatrix(KernelMatrix):
         return len(self.hardware.devices)
 
     def _on_one_device(self, **changes: Any) -> KernelMatrix:
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        fields: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return KernelMatrix(**fields | {"hardware": self.hardware.local} | changes)
 
     def _on_each(self, function: Callable[..., Any], dealt: Any, *shared: Any) -> Any:

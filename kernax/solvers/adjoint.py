@@ -10,7 +10,6 @@ Only the rows where S is not zero take part. For a support vector machine, those
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from kernax._arrays import Array, bucket, namespace, on_host, pad, take
@@ -100,11 +99,9 @@ def solve_adjoint(
     length, n_leading = len(is_free), TRACED_LEADING_ROWS
     if not is_traced(matrix, root):
         # Each length compiles a program, so small ones are far apart.
-        count = np.count_nonzero(is_free)
-        length, n_leading = (
-            min(next((n for n in (288, 1152) if count <= n), bucket(count)), length),
-            LEADING_ROWS,
-        )
+        count = int(is_free.sum())
+        length = min(next((n for n in (288, 1152) if count <= n), bucket(count)), length)
+        n_leading = LEADING_ROWS
     while n_leading > 72 and (root.scale.shape[1] + 4) * 8 * n_leading**2 > budget / 2:
         n_leading //= 2
     order, size = xp.argsort(~is_free, stable=True), xp.maximum(is_free.sum(), 1)

@@ -43,9 +43,7 @@ def fingerprint(*values: Any) -> str:
         elif hasattr(leaf, "to_numpy"):
             leaf = leaf.to_numpy()
         if getattr(leaf, "ndim", 0) == 0:
-            digest.update(
-                (getattr(leaf, "__qualname__", None) and leaf.__qualname__.encode()) or repr(leaf).encode()
-            )
+            digest.update(getattr(leaf, "__qualname__", repr(leaf)).encode())
             continue
         digest.update(f"{leaf.shape}{leaf.dtype}".encode())
         for rows in chunks(len(leaf), leaf[:1].size, 2**22):
@@ -72,19 +70,17 @@ class Checkpoint:
         label = self.folder / "fingerprint"
         if self.folder.is_file():
             raise ValueError(f"checkpoint must name a folder, but {folder} is a file. Choose another path.")
-        if label.exists() and label.read_bytes() != identity.encode():
-            raise self._refusal()
-        if not label.exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
+        if not label.exists() or label.read_bytes() != identity.encode():
             if any(self.folder.glob("run-*.npz")):
                 raise self._refusal()
+            self.folder.mkdir(parents=True, exist_ok=True)
             with replacing(label) as file:
                 file.write(identity.encode())
 
     def _refusal(self) -> ValueError:
         return ValueError(
-            f"The checkpoint in {self.folder} is from other data, other settings or another version of kernax. "
-            "Choose a new folder, or delete this one to start afresh."
+            f"The checkpoint in {self.folder} is from other data, other settings or another version of "
+            "kernax. Choose a new folder, or delete this one to start afresh."
         )
 
     @property
@@ -101,7 +97,7 @@ class Checkpoint:
             saved = [arrays[f"arr_{number}"] for number in range(len(arrays))]
         if list(map(np.shape, saved)) != list(map(np.shape, leaves)):
             raise self._refusal()
-        return structure.unflatten(saved)
+        return jax.tree.unflatten(structure, saved)
 
     def offer(self, state: Any, is_needed: bool) -> None:
         """Save the state if it `is_needed`, or if the last save was long enough ago."""

@@ -71,7 +71,7 @@ def apply_transpose(A: Array, V: Array) -> Array:
 
 
 class Arrow(NamedTuple):
-    """A lower-triangular matrix in which each later block of rows meets only the first columns and its own."""
+    """A lower-triangular matrix whose later blocks of rows meet only the first columns and their own."""
 
     corner: Array
     arms: Array | None = None

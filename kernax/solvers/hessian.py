@@ -21,7 +21,7 @@ from kernax.solvers.newton import Root
 from kernax.solvers.preconditioners import Preconditioner
 
 # In preconditioned coordinates the residual is about the error of the predictions, over y's spread.
-DEFAULT_TOL = 1e-4
+DEFAULT_TOL = 1e-3
 MAX_ITER = 1000
 # What float32's jitter and rounding may add to the objective.
 ALLOWED_BLUR = 1e-3
@@ -88,12 +88,10 @@ def solve_basis_ridge(basis: Basis, y: Array, cost: Array, settings: Settings) -
     # The intercept takes up the mean, which must not count towards the tolerance.
     mean = settings.fit_intercept * xp.sum(cost * y, 0) / xp.sum(cost, 0)
     scale = pad(xp.sqrt(cost), length)
-    hessian, centred = (
-        Hessian.of(basis, Root(scale, 0 * scale), settings.fit_intercept),
-        pad(y - mean, length),
-    )
+    hessian = Hessian.of(basis, Root(scale, 0 * scale), settings.fit_intercept)
+    centred = pad(y - mean, length)
     rhs = _right_side(hessian, centred)
-    state = hessian.solve(rhs, tol / 2, settings.max_iter or MAX_ITER, settings.progress)
+    state = hessian.solve(rhs, 0.8 * tol, settings.max_iter or MAX_ITER, settings.progress)
     solution = on_host(_assess(hessian, centred, rhs, state.solution, tol))
     n_iter = on_host(state.status.n_iter)
     return solution._replace(intercept=solution.intercept + mean, n_iter=n_iter, dual=solution.dual[: len(y)])
@@ -114,7 +112,10 @@ def _assess(hessian: Hessian, y: Array, rhs: Array, x: Array, tol: Array) -> Sol
     misfit = jnp.where(cost > 0, y - basis.matrix.product(coef) - intercept, 0)
     penalty = jnp.sum(weights * (weights + basis.overlap(weights)), 0) / 2 - blur
     objective = penalty + jnp.sum(cost * misfit**2, 0) / 2
-    gap = ratio(jnp.linalg.norm(rhs - hessian(x), axis=0), jnp.linalg.norm(rhs, axis=0)).max()
+    # Sums of misfits round far less than the difference of two large sums would.
+    pushed, total = sweep(basis, 0 * coef, lambda _, own: own, cost * misfit)
+    residual = hessian.preconditioner.encode(pushed - weights - basis.overlap(weights), total)
+    gap = ratio(jnp.linalg.norm(residual, axis=0), jnp.linalg.norm(rhs, axis=0)).max()
     noise = rounding(basis.matrix.entry_error, coef) ** 2 * cost.sum(0) / 2
     is_coarse = (blur + noise > ALLOWED_BLUR * objective).any() & (basis.matrix.dtype == np.float32)
     return Solution(

@@ -72,10 +72,8 @@ class JointHinge(PyTree):
         state = state._replace(coef=state.coef.at[positions].set(new.T), values=values, working_set=positions)
 
         _, violations, drift = self.measure(state)
-        gap, is_due = (
-            jnp.maximum(violations.max(), jnp.abs(drift).max()),
-            violations.max() <= jnp.abs(drift).max(),
-        )
+        gap = jnp.maximum(violations.max(), jnp.abs(drift).max())
+        is_due = violations.max() <= jnp.abs(drift).max()
         n_iter = state.status.n_iter + jnp.maximum(n_moves, len(rows))
         done = ~(gap > state.tol) | (n_iter >= self.max_iter) | self.is_inseparable(state)
         return state._replace(
@@ -109,11 +107,9 @@ def _improve(block: Array, upper: Array, coef: Array, residual: Array, target: A
         row = argmax(_violations(coef, upper, residual) / target)
         own, room = at(residual.T, row), at(upper.T, row) - at(coef.T, row)
         gains = jnp.where(room > 0, own, -jnp.inf)
-        rising, falling, violation = (
-            jnp.argmax(gains),
-            jnp.argmin(own),
-            jnp.maximum(gains.max() - own.min(), 0),
-        )
+        rising = jnp.argmax(gains)
+        falling = jnp.argmin(own)
+        violation = jnp.maximum(gains.max() - own.min(), 0)
         kernel_row = at(block, row)
         amount = jnp.minimum(violation / jnp.maximum(2 * at(kernel_row, row), floor), at(room, rising))
         raised = jnp.where(amount >= at(room, rising), upper[rising, row], coef[rising, row] + amount)

@@ -19,8 +19,8 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted
 
 from kernax._arrays import on_host
 from kernax._hardware import choose_hardware, using
-from kernax.estimators.base import COUNT
 from kernax.estimators.kernel_ridge import KernelRidge
+from kernax.estimators.protocol import COUNT
 from kernax.estimators.svc import SVC
 from kernax.estimators.targets import encode_labels, read_labels, read_values
 from kernax.matrices.memory import budget_in_bytes, require_memory

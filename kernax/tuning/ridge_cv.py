@@ -80,10 +80,8 @@ class KernelRidgeCV(KernelRidge):
         """Choose the alphas, and fit all the rows with them."""
         with self._fitting(X) as progress:
             X, y = self._read(X, reset=True), read_values(y)
-            weights, alphas = (
-                self._read_weights(sample_weight, X, y),
-                np.ravel(np.asarray(self.alphas, float)),
-            )
+            weights = self._read_weights(sample_weight, X, y)
+            alphas = np.ravel(np.asarray(self.alphas, float))
             require(
                 "alphas",
                 alphas if len(alphas) else np.nan,
@@ -103,7 +101,7 @@ class KernelRidgeCV(KernelRidge):
             if self.cv is None and groups is None:
                 errors = whole.left_out_errors(targets, index, alphas)
             else:
-                splits = make_splits(self.cv, *indexable(X, y, groups), weights, False, 0)
+                splits = make_splits(self.cv, X, y, indexable(y, groups)[1], weights, False, 0)
                 errors = np.zeros((len(alphas), targets.shape[1]))
                 for number, split in enumerate(splits):
                     train, held_out = (rows[part][rows[part] >= 0] for part in split)

@@ -51,8 +51,8 @@ class Space(NamedTuple):
     def check(estimator: Any) -> None:
         if type(estimator) not in (SVC, SVR, KernelRidge, KernelClassifier, KernelRegressor):
             raise TypeError(
-                "GradientSearchCV tunes kernax's SVC, SVR, KernelRidge, KernelClassifier and KernelRegressor, "
-                f"alone or at the end of a Pipeline, but was given {estimator!r}."
+                "GradientSearchCV tunes kernax's SVC, SVR, KernelRidge, KernelClassifier and "
+                f"KernelRegressor, alone or at the end of a Pipeline, but was given {estimator!r}."
             )
         estimator._validate_params()
         if not estimator._has_feature_rows:
@@ -151,7 +151,7 @@ class Space(NamedTuple):
         for name, shared in point["shared"].items():
             leaves[name] = xp.exp(shared + point["offsets"].get(name, 0))
         loss = EpsilonInsensitive(xp.exp(point["epsilon"])) if "epsilon" in point else self.loss
-        return jax.tree.structure(self.kernel).unflatten(leaves.values()), loss, xp.exp(point["C"])
+        return jax.tree.unflatten(jax.tree.structure(self.kernel), leaves.values()), loss, xp.exp(point["C"])
 
     def parameters(self, point: Point, is_tidy: bool = True) -> dict[str, Any]:
         """The point as arguments to `set_params`. If it `is_tidy`, equal γ become one number."""

@@ -24,7 +24,7 @@ from kernax.tuning.settings import Point, Space
 # A step of the descent looks at this many pairs of classes.
 PAIRS_PER_STEP = 8
 # The log-odds are taken to be a score times something in this range. Any sharper, and few rows would count.
-SHARPNESS = (0.05, 8.0)
+SHARPNESS = np.geomspace(0.05, 8.0, 100)
 
 
 class Rows(NamedTuple):
@@ -58,7 +58,7 @@ def row_losses(loss: Loss, y: Array, scores: Array, weights: Array) -> Array:
     def at_sharpness(log: Array) -> Array:
         return -weights * jnp.sum(jax.nn.log_softmax(jnp.exp(log) * scores) * (y > 0), axis=1)
 
-    grid = jnp.linspace(*np.log(SHARPNESS), 100, dtype=scores.dtype)
+    grid = jnp.log(SHARPNESS).astype(scores.dtype)
     return at_sharpness(
         grid[jnp.argmin(lax.stop_gradient(lax.map(lambda log: at_sharpness(log).sum(), grid)))]
     )

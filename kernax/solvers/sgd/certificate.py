@@ -82,11 +82,9 @@ class Risk(PyTree):
             if basis.norm_needs_values
             else self._gradient(function, memory, mean)
         )
-        scores, blur, overlap = (
-            values + function.intercept,
-            basis.blur(function.weights),
-            basis.overlap(function.weights),
-        )
+        scores = values + function.intercept
+        blur = basis.blur(function.weights)
+        overlap = basis.overlap(function.weights)
         losses = self.loss.per_problem(self.y, scores)
         penalty = pool(
             (basis.squared_norm(function.weights, values) + jnp.sum(function.weights * overlap, 0)) / 2 - blur

@@ -6,7 +6,7 @@ to stop by, so the gap is an estimate, from how much the objective fell since ha
 """
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -66,7 +66,8 @@ class Learning(NamedTuple):
 
 
 class Learner(PyTree):
-    basis: Basis
+    basis: Any
+    """A `Basis`. It is left out of a program's results, which would copy it."""
     loss: Loss
     preconditioner: Preconditioner
     level: Array
@@ -216,12 +217,11 @@ def solve_streamed(
     settings: Settings,
 ) -> Solution:
     """Pass over the chunks again and again, reading each while the one before is being learnt from."""
-    tol, max_epochs, total_cost = (
-        settings.tol or DEFAULT_TOL,
-        settings.max_iter or MAX_EPOCHS,
-        float(learner.total_cost),
-    )
-    hardware, coming = Hardware.current(), {}
+    tol = settings.tol or DEFAULT_TOL
+    max_epochs = settings.max_iter or MAX_EPOCHS
+    total_cost = float(learner.total_cost)
+    hardware = Hardware.current()
+    coming: dict[int, Future[Chunk]] = {}
 
     def read(count: int) -> Chunk:
         epoch, turn = divmod(count, n_chunks)

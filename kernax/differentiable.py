@@ -1,0 +1,164 @@
+"""A fit as an operation that JAX can differentiate: the solvers forwards, and `implicit` backwards."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from kernax._arrays import Array, cast, is_float, namespace, on_host, take
+from kernax._compile import is_traced
+from kernax._hardware import Hardware, using
+from kernax.arguments import Arguments, warm_start
+from kernax.growth import train
+from kernax.implicit.gradients import pull_back
+from kernax.implicit.weights import Cotangent
+from kernax.matrices.source import float_dtype
+from kernax.solvers.checkpoint import Checkpoint, fingerprint
+from kernax.solvers.driver import Progress, Settings, Solution
+from kernax.task import Task
+
+
+class Options(NamedTuple):
+    solver: str
+    fit_intercept: bool
+    n_centers: int | str
+    max_centers: int | None
+    max_iter: int | None
+    optimizer: optax.GradientTransformation | None
+
+
+class Found(NamedTuple):
+    coef: Array
+    """In the order of the caller's rows or of `centers`, or the identity if there are weight vectors."""
+    weight_vectors: Array
+    centers: Array | None
+    intercept: Array
+    objective: Array
+    converged: Array
+    gap: Array
+    n_iter: Array
+
+
+class DifferentiableFit(NamedTuple):
+    """Everything about a fit that is never traced."""
+
+    options: Options
+    hardware: Hardware
+    budget: int
+    verbose: bool | None
+    max_time: float | None
+    checkpoint: str | os.PathLike | None
+
+    def __call__(self, arguments: Arguments) -> Found:
+        """Under `grad` alone the solvers get concrete values, and run as they do when called directly."""
+        leaves: list[Any] = jax.tree.leaves(arguments)
+        structure: Any = jax.tree.structure(arguments)
+        # Only what is traced passes through JAX, which would round the rest to float32.
+        traced = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+        if not traced:
+            return self.solve(arguments)[0]
+        wants_rows = namespace(arguments.X, arguments.centers) is not np
+
+        def whole(values: dict[int, Array]) -> Arguments:
+            return structure.unflatten([values.get(place, leaf) for place, leaf in enumerate(leaves)])
+
+        def forward(values: dict[int, Array]) -> tuple[Found, Any]:
+            found, dual = self.solve(whole(values))
+            return found, (values, found, dual)
+
+        def backward(kept: Any, cotangent: Found) -> tuple[dict[int, Array]]:
+            values, found, dual = kept
+            gradients = structure.flatten_up_to(
+                self.derive(whole(values), found, dual, cotangent, wants_rows)
+            )
+            return ({place: _like(value, gradients[place]) for place, value in values.items()},)
+
+        differentiable = jax.custom_vjp(lambda values: forward(values)[0])
+        differentiable.defvjp(forward, backward)
+        return differentiable(traced)
+
+    @contextlib.contextmanager
+    def _task(self, arguments: Arguments, hardware: Hardware, *other_values: Any) -> Iterator[Task]:
+        traced = is_traced(arguments, other_values)
+        with contextlib.nullcontext() if traced else jax.enable_x64(True), using(hardware):
+            yield arguments.to_task(self.budget, self.options.solver == "sgd", traced)
+
+    def solve(self, arguments: Arguments) -> tuple[Found, Array]:
+        solver, fit_intercept, n_centers, max_centers, max_iter, optimizer = self.options
+        if (self.max_time or self.checkpoint) and is_traced(arguments):
+            raise ValueError("max_time and checkpoint need Python, so they cannot be used under jit or vmap.")
+        checkpoint = (
+            Checkpoint(self.checkpoint, fingerprint(arguments, self.options)) if self.checkpoint else None
+        )
+        dtype = float_dtype(arguments.kernel, arguments.X)
+        with (
+            Progress(self.verbose, self.max_time, checkpoint) as progress,
+            self._task(arguments, self.hardware) as task,
+        ):
+            settings = Settings(fit_intercept, arguments.tol, max_iter, progress)
+            start = functools.partial(warm_start, arguments.init)
+            task, solution, _ = train(task, solver, settings, optimizer, n_centers, max_centers, start)
+        coef, weight_vectors = solution.coef, None
+        if task.is_linear:
+            coef, weight_vectors = np.eye(coef.shape[1]), coef.T
+        elif task.centers is None:
+            coef = _unshuffled(coef, task)
+        ending = (solution.intercept, solution.objective, solution.converged, solution.gap, solution.n_iter)
+        found = cast(
+            Found(coef, weight_vectors, task.centers, *map(namespace(ending).asarray, ending)), dtype
+        )
+        return found, cast(solution.dual, dtype)
+
+    def derive(
+        self, arguments: Arguments, found: Found, dual: Array, cotangent: Found, wants_rows: bool
+    ) -> Arguments:
+        dtype, hardware = float_dtype(arguments.kernel, arguments.X), self.hardware.local
+        if len(self.hardware.devices) > 1:
+            arguments = on_host(arguments._replace(key=None))._replace(key=arguments.key)
+        with self._task(arguments, hardware, cotangent, found) as task:
+            task, is_exact = task._replace(centers=on_host(found.centers)), self.options.solver == "exact"
+
+            def for_task(numbers: Found) -> Cotangent:
+                coef = on_host(numbers.weight_vectors.T if task.is_linear else numbers.coef)
+                coef = take(coef, task.source.index) if task.centers is None and not task.is_linear else coef
+                return cast(
+                    Cotangent(coef, *on_host((numbers.intercept, numbers.objective))), task.weights.dtype
+                )
+
+            solution = Solution.guess(*for_task(found)[:2], cast(on_host(dual), task.weights.dtype))
+            gradients = pull_back(
+                task, solution, for_task(cotangent), is_exact, self.options.fit_intercept, dtype, wants_rows
+            )
+            rows, y, weights = _unshuffled((gradients.rows, gradients.y, gradients.weights), task)
+            centers = gradients.centers
+            if wants_rows and arguments.centers is None and task.centers is not None:
+                rows = jax.tree.map(
+                    lambda whole, part: jax.numpy.asarray(whole).at[task.centers].add(part), rows, centers
+                )
+            rows = on_host(rows)
+        # An argument that is not a traced float stands in for its gradient, which is never read.
+        return arguments._replace(
+            kernel=gradients.kernel,
+            loss=gradients.loss,
+            X=rows if wants_rows else arguments.X,
+            centers=centers if wants_rows and arguments.centers is not None else arguments.centers,
+            y=y.reshape(arguments.y.shape) if y.size == arguments.y.size else arguments.y,
+            sample_weight=None if arguments.sample_weight is None else weights,
+            C=gradients.C,
+            **jax.tree.map(
+                lambda leaf: np.zeros(np.shape(leaf)), {"init": arguments.init, "tol": arguments.tol}
+            ),
+        )
+
+
+def _like(value: Array, gradient: Array) -> Array | None:
+    return namespace(gradient).asarray(gradient, jax.typeof(value).dtype) if is_float(value) else None
+
+
+def _unshuffled(tree: Any, task: Task) -> Any:
+    return take(tree, namespace(task.source.index).argsort(task.source.index))

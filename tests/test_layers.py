@@ -1,0 +1,48 @@
+"""Imports point down the layers."""
+
+import ast
+from pathlib import Path
+
+import kernax
+
+PACKAGE = Path(kernax.__file__).parent
+LAYERS = [
+    "_pytree _arrays _files",
+    "_hardware _checks",
+    "_compile",
+    "kernels losses",
+    "fused",
+    "matrices",
+    "solvers mercer model",
+    "task",
+    "centers",
+    "solve",
+    "growth implicit arguments",
+    "differentiable",
+    "fitting",
+    "estimators",
+    "tuning",
+    "io plot",
+    "cli",
+    "__main__ __init__",
+]
+HEIGHTS = {name: height for height, layer in enumerate(LAYERS) for name in layer.split()}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield node.module
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_point_down():
+    for path in PACKAGE.rglob("*.py"):
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for package, *parts in (name.split(".") for name in imports_of(path)):
+            assert package != "sklearn" or HEIGHTS[own] >= HEIGHTS["estimators"], path
+            assert package != "kernax" or parts[:1] in ([], [own]) or HEIGHTS[parts[0]] < HEIGHTS[own], (
+                path,
+                parts,
+            )
