@@ -99,11 +99,8 @@ def _grow(
     def is_time_for_all_rows(count: int) -> bool:
         if task.is_streamed or (max_centers or n_rows) < n_rows:
             return False
-        return (
-            count * EXACT_ROWS_PER_CENTER >= n_rows * task.y.shape[1]
-            if is_quick and count < n_rows / 2
-            else 2 * count >= n_rows and limit == "all rows"
-        )
+        is_exact_cheaper = is_quick and count * EXACT_ROWS_PER_CENTER >= n_rows * task.y.shape[1]
+        return is_exact_cheaper or (2 * count >= n_rows and limit == "all rows")
 
     def on_all_rows(last: Solution | None) -> Fitted:
         start = last and last._replace(coef=last.dual)

@@ -21,6 +21,7 @@ from kernax import (
     KernelClassifier,
     KernelRegressor,
     KernelRidge,
+    KernelRidgeCV,
     NuSVC,
     NuSVR,
     OneClassSVM,
@@ -56,6 +57,7 @@ def known_failures(estimator):
         KernelClassifier(),
         KernelRegressor(),
         KernelRidge(),
+        KernelRidgeCV(),
         SVC(),
         NuSVC(nu=0.3),
         SVR(),
@@ -64,6 +66,7 @@ def known_failures(estimator):
     ],
     expected_failed_checks=known_failures,
 )
+@pytest.mark.filterwarnings("ignore:NuSVC found no margin")
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

@@ -2,9 +2,12 @@
 
 import _thread
 import gc
+import subprocess
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -408,3 +411,32 @@ def test_overflow_in_the_core_is_not_called_converged():
         assert not kernax.fit(
             Polynomial(degree=400), EpsilonInsensitive(), x[:, None], x, solver=solver
         ).converged
+
+
+UNDER_A_CAP = """
+import re, resource, sys, kernax
+from problems import classification
+def size(name):
+    return 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+model, (X, y) = eval(sys.argv[1]).set_params(memory_budget=400), classification(30000, d=int(sys.argv[2]))
+model.fit(X[:3000], y[:3000])
+before, cap = size("VmRSS"), size("VmData") + 2**30
+resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+model.fit(X, y).predict(X)
+print((size("VmHWM") - before) // 2**20)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(
+    ("model", "n_features"),
+    [("SVC()", 400), ("KernelRidge(kernel='rbf')", 5), ("KernelClassifier(n_centers=1024)", 5)],
+)
+def test_ten_times_the_rows_stay_within_the_budget_under_a_cap(model, n_features):
+    """The Gram matrix would take 3.6 GB. The cap counts address space, so it is looser than the budget."""
+    command = [sys.executable, "-c", UNDER_A_CAP, f"kernax.{model}", str(n_features)]
+    output = subprocess.run(
+        command, cwd=Path(__file__).parent, capture_output=True, text=True, check=True
+    ).stdout
+    assert int(output) <= 400

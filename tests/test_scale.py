@@ -171,6 +171,15 @@ def test_partial_fit_comes_close_to_fit_in_one_pass(kind, kernel, batch):
     assert model.score(X[8000:], y[8000:]) > expected - 0.04
 
 
+@pytest.mark.parametrize("loss", ["hinge", "logistic"])
+def test_partial_fit_starts_from_a_single_row(loss):
+    X, y = classification(60)
+    model = KernelClassifier(loss, n_centers=50, gamma=0.5)
+    for row in range(60):
+        model.partial_fit(X[row : row + 1], y[row : row + 1], classes=[-1, 1])
+    assert model.score(X, y) > 0.75
+
+
 def test_partial_fit_goes_on_from_fit_and_checks_its_labels():
     X, y = classification(2000)
     model = KernelClassifier().fit(X[:100], y[:100])

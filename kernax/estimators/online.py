@@ -18,11 +18,12 @@ from kernax.estimators.targets import spread
 from kernax.losses import Loss
 from kernax.matrices.buffers import build_matrix
 from kernax.matrices.expansion import Expansion
+from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.memory import budget_in_bytes, require_memory
 from kernax.matrices.source import FLOAT64, Source
 from kernax.matrices.sparse import dense
 from kernax.solve import arrange_centers
-from kernax.solvers.bases import Centers, Features
+from kernax.solvers.bases import Basis, Centers, Features
 from kernax.solvers.driver import Progress, Solution
 from kernax.solvers.nystrom import is_definite
 from kernax.solvers.sgd.stream import Chunk, Learner, Learning
@@ -39,12 +40,15 @@ class Batch(NamedTuple):
     y: np.ndarray
     weights: np.ndarray
 
+    def part(self, rows: slice) -> "Batch":
+        return Batch(self.X[rows], self.y[rows], self.weights[rows])
+
     def joined(self, other: "Batch") -> "Batch":
         return Batch(*map(np.concatenate, zip(self, other, strict=True)))
 
 
 class Stream(NamedTuple):
-    """What `partial_fit` keeps between calls, all of it on the host."""
+    """What `partial_fit` keeps between calls."""
 
     sample: Batch
     """The first rows, and later a mixture of early and recent ones."""
@@ -86,9 +90,9 @@ class OnlineRiskMinimizer(RiskMinimizer):
 
     def _learn_run(self, batch: Batch, to_targets: Callable, budget: int, progress: Progress) -> None:
         stream, is_fitted = getattr(self, "_stream", None), hasattr(self, "dual_coef_")
-        if not is_fitted or (stream and stream.learner is None and stream.n_rows < self._first_rows):
+        if not is_fitted or (stream and stream.n_fitted > 0 and stream.n_rows < self._first_rows):
             room = max(self._first_rows - (stream.n_rows if stream else 0), 0)
-            first, batch = Batch(*(part[:room] for part in batch)), Batch(*(part[room:] for part in batch))
+            first, batch = batch.part(slice(room)), batch.part(slice(room, None))
             kept = stream.sample.joined(first) if stream else first
             stream = Stream(kept, len(kept.y), stream.n_fitted if stream else 0)
             # A fit after every small batch would take time as the square of the rows.
@@ -97,12 +101,8 @@ class OnlineRiskMinimizer(RiskMinimizer):
                 stream = stream._replace(n_fitted=stream.n_rows)
             self._stream = stream
         if len(batch.y):
-            self._take_steps(
-                stream or Stream(Batch(*(part[:0] for part in batch)), self._n_rows_seen),
-                batch,
-                to_targets,
-                budget,
-            )
+            stream = stream or Stream(batch.part(slice(0)), self._n_rows_seen)
+            self._take_steps(stream, batch, to_targets, budget)
 
     def _fit_first_rows(self, rows: Batch, to_targets: Callable, progress: Progress) -> None:
         helper = copy.copy(self).set_params(
@@ -119,65 +119,45 @@ class OnlineRiskMinimizer(RiskMinimizer):
             {name: value for name, value in vars(helper).items() if name not in self.get_params(deep=False)}
         )
 
+    def _chunk(self, rows: Batch, to_targets: Callable, like: KernelMatrix, origin: Any) -> Chunk:
+        index, length = np.arange(len(rows.y)), bucket(len(rows.y))
+        matrix = build_matrix(like.kernel, rows.X, index, like.Z, like.n_columns, origin, like.dtype, length)
+        return Chunk.of(matrix, np.asarray(to_targets(rows.y)).reshape(len(index), -1), self.C * rows.weights)
+
+    def _rebuilt(
+        self, stream: Stream, batch: Batch, to_targets: Callable, total_cost: float, budget: int
+    ) -> Stream:
+        """The stream with a learner that starts from the present model."""
+        sample = batch.part(slice(self._first_rows)).joined(stream.sample.part(slice(self._first_rows)))
+        coef, centers = self._expansion.coef, dense(self.centers_)
+        source = Source(self.kernel_, sample.X, np.arange(len(sample.y)), budget, given_centers=centers)
+        if len(self._center_index):
+            order, block = arrange_centers(source, np.arange(len(coef)))
+            basis: Basis = Centers.of(source.matrix(FLOAT64, order), FLOAT64, is_definite(source), block)
+            centers, guess = centers[order], Solution.guess(coef[order], self.intercept_, None)
+        else:
+            source = dataclasses.replace(source, shift=self.fit_intercept * sample.X.mean(0))
+            basis = Features.of(source.matrix(FLOAT64))
+            guess = Solution.guess(centers.T @ coef, self.intercept_ + source.origin @ centers.T @ coef, None)
+        loss, chunk = (
+            cast(on_host(self.loss_), FLOAT64),
+            self._chunk(sample, to_targets, basis.matrix, source.origin),
+        )
+        learner, learning = Learner.start(
+            basis, loss, chunk, total_cost, self.fit_intercept, self.optimizer, guess
+        )
+        learning = learning._replace(n_seen=np.float64(stream.n_rows))
+        return Stream(sample, stream.n_rows, stream.n_fitted, learner, learning, centers, source.origin)
+
     def _take_steps(self, stream: Stream, batch: Batch, to_targets: Callable, budget: int) -> None:
         n_rows, weight = stream.n_rows + len(batch.y), self._weight_seen + batch.weights.sum()
         total_cost, is_linear = self.C * weight, not len(self._center_index)
-
-        def chunk_of(rows: Batch, matrix: Any) -> Chunk:
-            index = np.arange(len(rows.y))
-            own = build_matrix(
-                matrix.kernel,
-                rows.X,
-                index,
-                matrix.Z,
-                matrix.n_columns,
-                stream.origin,
-                matrix.dtype,
-                bucket(len(index)),
-            )
-            return Chunk.of(
-                own, np.asarray(to_targets(rows.y)).reshape(len(index), -1), self.C * rows.weights
-            )
-
         if stream.learner is None or total_cost > REBUILD_AFTER * stream.learner.total_cost:
-            sample = Batch(*(part[: self._first_rows] for part in batch)).joined(
-                Batch(*(part[: self._first_rows] for part in stream.sample))
-            )
-            source = Source(
-                self.kernel_, sample.X, np.arange(len(sample.y)), budget, given_centers=dense(self.centers_)
-            )
-            coef, centers = self._expansion.coef, dense(self.centers_)
-            if is_linear:
-                origin = self.fit_intercept * sample.X.mean(0)
-                basis: Any = Features.of(dataclasses.replace(source, shift=origin).matrix(FLOAT64))
-                guess = Solution.guess(centers.T @ coef, self.intercept_ + origin @ centers.T @ coef, None)
-            else:
-                order, block = arrange_centers(source, np.arange(len(coef)))
-                basis = Centers.of(source.matrix(FLOAT64, order), FLOAT64, is_definite(source), block)
-                origin = source.origin
-                centers, guess = centers[order], Solution.guess(coef[order], self.intercept_, None)
-            stream = stream._replace(sample=sample, centers=centers, origin=origin)
-            learner, learning = Learner.start(
-                basis,
-                cast(on_host(self.loss_), FLOAT64),
-                chunk_of(sample, basis.matrix),
-                total_cost,
-                self.fit_intercept,
-                self.optimizer,
-                guess,
-            )
-            stream = stream._replace(
-                learner=learner, learning=learning._replace(n_seen=np.float64(stream.n_rows))
-            )
+            stream = self._rebuilt(stream, batch, to_targets, total_cost, budget)
         assert stream.learner is not None and stream.learning is not None
-        learner = stream.learner
-        learning, _ = learner.learn(
-            stream.learning,
-            chunk_of(batch, learner.basis.matrix),
-            total_cost,
-            total_cost / n_rows,
-            stream.learning.average,
-        )
+        learner, last = stream.learner, stream.learning
+        chunk = self._chunk(batch, to_targets, learner.basis.matrix, stream.origin)
+        learning, _ = learner.learn(last, chunk, total_cost, total_cost / n_rows, last.average)
         coef, intercept = on_host((learner.describe(learning.average)[0], learning.average.intercept))
         if not (np.isfinite(coef).all() and np.isfinite(intercept).all()):
             raise ValueError(

@@ -156,8 +156,8 @@ class RiskMinimizer(KernelEstimator):
         if task.is_linear:
             fits = not len(self._center_index) and centers.shape[1] == self.n_features_in_
             return Solution.guess(centers.T @ coef, self.intercept_, dual) if fits else None
-        if task.source.given_centers is not None:
-            return Solution.guess(coef, self.intercept_, dual) if np.size(task.centers) == len(coef) else None
+        if task.centers is not None and task.source.given_centers is not None:
+            return Solution.guess(coef, self.intercept_, dual) if len(task.centers) == len(coef) else None
         index = np.flatnonzero(distinct.group >= 0) if task.centers is None else task.centers
         if not np.array_equal(index, self._center_index):
             return None

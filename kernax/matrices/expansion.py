@@ -115,10 +115,11 @@ class Expansion:
 
     def _sums(self, matrix: KernelMatrix) -> np.ndarray:
         def lay_out() -> tuple[Selection, Array]:
-            length, groups = bucket(self.group_sizes.max(), at_least=144), self.groups
-            index = np.stack([pad(np.arange(g.start, g.stop, dtype=np.int32), length) for g in groups])
-            coef = np.stack([pad(self.coef[g], length) for g in groups])
-            return jax.device_put((Selection(index, self.group_sizes), coef))
+            members = [g.start + np.flatnonzero(self.coef[g].any(1)) for g in self.groups]
+            sizes = np.array(list(map(len, members)))
+            length = bucket(sizes.max(), at_least=144)
+            index = np.stack([pad(own.astype(np.int32), length) for own in members])
+            return jax.device_put((Selection(index, sizes), self.coef[index]))
 
         sums = _group_products(matrix, *self._once(matrix.hardware, lay_out))
         return np.asarray(sums)[:, : matrix.n_rows].swapaxes(0, 1).copy()

@@ -29,7 +29,8 @@ class ShardedMatrix(KernelMatrix):
 
     def _on_one_device(self, **changes: Any) -> KernelMatrix:
         fields: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return KernelMatrix(**fields | {"hardware": self.hardware.local} | changes)
+        fields |= {"hardware": self.hardware.local, **changes}
+        return KernelMatrix(**fields)
 
     def _on_each(self, function: Callable[..., Any], dealt: Any, *shared: Any) -> Any:
         """`function(this matrix without X, own part of dealt, *shared)`, which must agree across devices."""
