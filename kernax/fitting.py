@@ -75,6 +75,7 @@ def fit(
         device: "cpu", "gpu", "gpu:1", a `jax.Device`, or a `Mesh` to share the rows among several.
             The default is where X is, if that is an accelerator or a mesh, and otherwise JAX's own.
 
+    >>> import numpy as np
     >>> from kernax import kernels, losses
     >>> X, y = np.array([[0.0], [1.0], [3.0], [4.0]]), np.array([-1, -1, 1, 1])
     >>> model = fit(kernels.RBF(gamma=0.5), losses.Hinge(), X, y, C=10.0)

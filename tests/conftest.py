@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -36,3 +37,13 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled program maps dozens of regions, and Linux ends a process that has 65,530."""
+    yield
+    regions = Path("/proc/self/maps")
+    if regions.exists() and regions.read_bytes().count(b"\n") > 40000:
+        jax.clear_caches()
+        gc.collect()

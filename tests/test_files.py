@@ -159,7 +159,7 @@ def test_mutated_files_load_or_give_a_clear_error(folder, originals, read, place
         kernax.KernelClassifier(
             "logistic", class_weight={"a": 2}, random_state=np.random.RandomState(0), warm_start=True
         ),
-        kernax.KernelRegressor(kernax.losses.Huber(0.5), kernel="linear"),
+        kernax.KernelRegressor(kernax.losses.Huber(0.5), kernel="linear", random_state=0),
         kernax.KernelRidge(kernel=2 * kernels.RBF([1, 2]).on([0, 1]) + kernels.Matern() * kernels.BSpline()),
         kernax.KernelRidgeCV(cv=RepeatedKFold(n_splits=2, n_repeats=2, random_state=0)),
         kernax.GradientSearchCV(kernax.KernelRidge(kernel="rbf"), max_iter=4),

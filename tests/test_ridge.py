@@ -91,7 +91,7 @@ def test_smooth_target_converges_on_the_float32_matrix():
     X, _ = regression(5000)
     y = rbf_kernel(X, X[:50], gamma=0.1).sum(1)
     model = KernelRidge(0.03, kernel="rbf", gamma=0.1, fit_intercept=True, max_iter=30).fit(X, y)
-    assert_allclose(model.predict(X), y, atol=0.02 * y.std())
+    assert model.converged_ and model.score(X, y) > 0.9999
 
 
 def test_stopping_early_is_reported():

@@ -50,7 +50,7 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
 
     Attributes:
         classes_: The sorted labels.
-        centers_, dual_coef_, intercept_: f(x) = Σ_j dual_coef_[j]·kernel_(centers_[j], x) + intercept_.
+        centers_, dual_coef_, intercept_: The scores are `kernel_(X, centers_) @ dual_coef_ + intercept_`.
         centers_limit_: What decided their number: "held-out loss", "all rows", or a parameter's name.
         objective_: The value minimised.
         converged_, gap_, n_iter_: How the fit ended.

@@ -6,10 +6,12 @@ From then on each batch takes one pass of streamed steps, on the objective of al
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
 from kernax._arrays import bucket, cast, chunks, on_host
 from kernax.estimators.base import select_rows
@@ -114,7 +116,9 @@ class OnlineRiskMinimizer(RiskMinimizer):
             if isinstance(targets, ClassColumns) or self.loss_.needs_signs
             else spread(targets, rows.weights)
         )
-        helper._minimize(self.loss_, rows.X, targets, rows.weights, 1.0, scale, progress)
+        # The first rows may lack a class, and then there is no optimum to converge to.
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            helper._minimize(self.loss_, rows.X, targets, rows.weights, 1.0, scale, progress)
         self.__dict__.update(
             {name: value for name, value in vars(helper).items() if name not in self.get_params(deep=False)}
         )

@@ -263,7 +263,7 @@ class _Reader:
         if name not in self.known:
             raise _Refusal(
                 f"This model uses {name}, which is not part of kernax. "
-                "Pass it: kernax.load(path, custom=[{name}])."
+                f"Pass it: kernax.load(path, custom=[{name}])."
             )
         return self.known[name]
 

@@ -140,7 +140,7 @@ class JointLoss(Loss):
 
 
 class DualForm(NamedTuple):
-    """The loss as the maximum of p·(y − f) − epsilon·|p| − ½ ridge·p² over lower ≤ p ≤ upper."""
+    """The loss as the maximum of `p·(y − f) − epsilon·|p| − ½ ridge·p²` over lower ≤ p ≤ upper."""
 
     lower: Array
     upper: Array

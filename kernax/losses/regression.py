@@ -19,7 +19,7 @@ class Squared(PiecewiseQuadratic):
 
 
 class Absolute(PiecewiseQuadratic):
-    """|r|, which estimates the median."""
+    """`|r|`, which estimates the median."""
 
     def value(self, y: Array, f: Array) -> Array:
         return jnp.abs(y - f)
@@ -29,7 +29,7 @@ class Absolute(PiecewiseQuadratic):
 
 
 class EpsilonInsensitive(PiecewiseQuadratic):
-    """max(0, |r| − ε), the loss of support vector regression."""
+    """`max(0, |r| − ε)`, the loss of support vector regression."""
 
     epsilon: Array = 0.1
 
@@ -44,7 +44,7 @@ class EpsilonInsensitive(PiecewiseQuadratic):
 
 
 class Huber(PiecewiseQuadratic):
-    """½r² where |r| ≤ δ, and δ(|r| − δ/2) beyond."""
+    """½r² where `|r| ≤ δ`, and `δ(|r| − δ/2)` beyond."""
 
     delta: Array = 1.0
 

@@ -16,13 +16,12 @@ from kernax.matrices.source import float_dtype
 def gram(kernel: Kernel, X: Rows, Z: Rows | None = None) -> jax.Array:
     """The matrix of k(x, z) over the rows of X and Z. Without Z, X is taken against itself.
 
-        Unlike `kernel(X, Z)`, it checks its input, and stays accurate on data far from the origin.
+    Unlike `kernel(X, Z)`, it checks its input, and stays accurate on data far from the origin.
 
-        >>> from kernax._hardware import Hardware, choose_hardware, using
-    from kernax.kernels import RBF
-        >>> print(gram(RBF(gamma=1.0), np.array([[1e9], [1e9 + 1]])).round(2))
-        [[1.   0.37]
-         [0.37 1.  ]]
+    >>> from kernax.kernels import RBF
+    >>> print(gram(RBF(gamma=1.0), np.array([[1e9], [1e9 + 1]])).round(2))
+    [[1.   0.37]
+     [0.37 1.  ]]
     """
     with using(choose_hardware(None, (X, Z))):
         X, Z = check_pair(kernel, X, X if Z is None else Z)
@@ -32,10 +31,9 @@ def gram(kernel: Kernel, X: Rows, Z: Rows | None = None) -> jax.Array:
 def matvec(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> jax.Array:
     """`gram(kernel, X, Z) @ V` for a vector or matrix V, holding only one tile of the Gram matrix.
 
-        >>> from kernax._hardware import Hardware, choose_hardware, using
-    from kernax.kernels import Linear
-        >>> matvec(Linear(), np.eye(2), np.ones((3, 2)), np.ones(3)).tolist()
-        [3.0, 3.0]
+    >>> from kernax.kernels import Linear
+    >>> matvec(Linear(), np.eye(2), np.ones((3, 2)), np.ones(3)).tolist()
+    [3.0, 3.0]
     """
     with using(choose_hardware(None, (X, Z, V))):
         return _matvec(kernel, *check_pair(kernel, X, Z), as_rows(home(V).asarray(V)))

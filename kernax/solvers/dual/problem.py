@@ -107,6 +107,10 @@ def of_group(values: Array, group: Array) -> Array:
 
 def multipliers(variables: Variables, coef: Array, residual: Array, n_groups: int) -> Array:
     """As in LIBSVM: the mean over each group's free variables, or else the middle of the allowed range."""
+    # A variable that only rounding keeps off its bound would pin the multiplier to one end of that range.
+    slack = 256 * jnp.finfo(coef.dtype).eps * jnp.abs(coef).max() * (coef.dtype == jnp.float64)
+    for bound in variables.lower, variables.upper, 0:
+        coef = jnp.where(jnp.abs(coef - bound) <= slack, bound, coef)
     gains, losses = residual + variables.rise(coef), residual + variables.fall(coef)
     free = variables.is_free(coef) & (variables.group == jnp.arange(n_groups)[:, None])
     mean = jnp.sum(jnp.where(free, gains, 0), axis=1) / jnp.maximum(free.sum(1), 1)
