@@ -1,6 +1,7 @@
 """From a task with its centres settled to coefficients: the choice of solver, basis and precision."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -166,18 +167,12 @@ def _stream(
     task: Task, settings: Settings, optimizer: optax.GradientTransformation | None, init: Solution | None
 ) -> Solution:
     source = task.source
-    row_length = task.y.shape[1] + np.prod(source.rows.shape[1:] if hasattr(source.rows, "shape") else 1)
-    most = max(
-        bucket(
-            min(CHUNK_ENTRIES // int(row_length), source.budget // (32 * int(row_length) + BYTES_PER_ROW)),
-            2304,
-        )
-        // 2,
-        2304,
-    )
+    row_length = task.y.shape[1] + math.prod(getattr(source.rows, "shape", ())[1:])
+    affordable = min(CHUNK_ENTRIES // row_length, source.budget // (32 * row_length + BYTES_PER_ROW))
+    most = max(bucket(affordable) // 2, 2304)
     parts = np.linspace(0, source.size, -(-source.size // most) + 1).astype(int)
     # The first chunk also serves as the preconditioner's sample.
-    first = task._replace(source=source.select(np.arange(min(parts[1], source.size))))
+    first = task._replace(source=source.select(np.arange(parts[1])))
 
     def learn(basis: Basis, start: Solution | None) -> Solution:
         def load(rows: slice, length: int) -> Chunk:

@@ -59,7 +59,9 @@ class Task(NamedTuple):
         """Whether the solution has one coefficient for each feature, not for each centre."""
         source = self.source
         is_plain = type(source.kernel) is Linear and self.centers is None
-        return is_plain and source.rows.shape[1] <= min(source.size, MAX_FEATURES)
+        return is_plain and source.rows.shape[1] <= (
+            MAX_FEATURES if self.is_streamed else min(source.size, MAX_FEATURES)
+        )
 
     @property
     def classes(self) -> np.ndarray | None:

@@ -15,6 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from kernax._arrays import bucket, cast, chunks, on_host
 from kernax.estimators.base import select_rows
+from kernax.estimators.batch import Batch
 from kernax.estimators.risk import RiskMinimizer
 from kernax.estimators.targets import spread
 from kernax.losses import Loss
@@ -35,18 +36,6 @@ from kernax.task import ClassColumns
 AUTO_CENTERS = 2048
 # The preconditioner is rebuilt each time the rows seen have grown this many times over.
 REBUILD_AFTER = 4
-
-
-class Batch(NamedTuple):
-    X: np.ndarray
-    y: np.ndarray
-    weights: np.ndarray
-
-    def part(self, rows: slice) -> "Batch":
-        return Batch(self.X[rows], self.y[rows], self.weights[rows])
-
-    def joined(self, other: "Batch") -> "Batch":
-        return Batch(*map(np.concatenate, zip(self, other, strict=True)))
 
 
 class Stream(NamedTuple):
@@ -94,7 +83,7 @@ class OnlineRiskMinimizer(RiskMinimizer):
         stream, is_fitted = getattr(self, "_stream", None), hasattr(self, "dual_coef_")
         if not is_fitted or (stream and stream.n_fitted > 0 and stream.n_rows < self._first_rows):
             room = max(self._first_rows - (stream.n_rows if stream else 0), 0)
-            first, batch = batch.part(slice(room)), batch.part(slice(room, None))
+            first, batch = batch.select(slice(room)), batch.select(slice(room, None))
             kept = stream.sample.joined(first) if stream else first
             stream = Stream(kept, len(kept.y), stream.n_fitted if stream else 0)
             # A fit after every small batch would take time as the square of the rows.
@@ -103,7 +92,7 @@ class OnlineRiskMinimizer(RiskMinimizer):
                 stream = stream._replace(n_fitted=stream.n_rows)
             self._stream = stream
         if len(batch.y):
-            stream = stream or Stream(batch.part(slice(0)), self._n_rows_seen)
+            stream = stream or Stream(batch.select(slice(0)), self._n_rows_seen)
             self._take_steps(stream, batch, to_targets, budget)
 
     def _fit_first_rows(self, rows: Batch, to_targets: Callable, progress: Progress) -> None:
@@ -132,7 +121,7 @@ class OnlineRiskMinimizer(RiskMinimizer):
         self, stream: Stream, batch: Batch, to_targets: Callable, total_cost: float, budget: int
     ) -> Stream:
         """The stream with a learner that starts from the present model."""
-        sample = batch.part(slice(self._first_rows)).joined(stream.sample.part(slice(self._first_rows)))
+        sample = batch.select(slice(self._first_rows)).joined(stream.sample.select(slice(self._first_rows)))
         coef, centers = self._expansion.coef, dense(self.centers_)
         source = Source(self.kernel_, sample.X, np.arange(len(sample.y)), budget, given_centers=centers)
         if len(self._center_index):

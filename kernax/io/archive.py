@@ -20,7 +20,8 @@ from sklearn.utils.validation import check_is_fitted
 import kernax
 from kernax._files import replacing
 from kernax._pytree import PyTree
-from kernax.estimators.online import Batch, Stream
+from kernax.estimators.batch import Batch
+from kernax.estimators.online import Stream
 from kernax.matrices.expansion import Expansion
 from kernax.matrices.memory import budget_in_bytes
 

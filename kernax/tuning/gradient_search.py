@@ -19,6 +19,7 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted
 
 from kernax._arrays import on_host
 from kernax._hardware import choose_hardware, using
+from kernax.estimators.batch import Batch
 from kernax.estimators.kernel_ridge import KernelRidge
 from kernax.estimators.protocol import COUNT
 from kernax.estimators.svc import SVC
@@ -28,7 +29,7 @@ from kernax.matrices.sparse import dense
 from kernax.solvers.driver import Progress, Status
 from kernax.tuning.settings import Point, Space
 from kernax.tuning.splits import make_splits, set_judge_aside
-from kernax.tuning.validation import Fold, LeaveOneOut, PairwiseFold, Rows
+from kernax.tuning.validation import Fold, LeaveOneOut, PairwiseFold
 
 # Up to here one factorisation costs less than a fit and a gradient on each of five folds.
 LEAVE_ONE_OUT_ROWS = 2000
@@ -160,7 +161,7 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
             _, targets, _, factors = encode_labels(y, weights, last.class_weight)
             weighted = weights * factors
 
-        def transformed(train: np.ndarray, *others: np.ndarray) -> tuple[list[Rows], Any]:
+        def transformed(train: np.ndarray, *others: np.ndarray) -> tuple[list[Batch], Any]:
             """A pipeline's earlier steps see only the training rows."""
             parts, names = [_safe_indexing(X, index) for index in (train, *others)], None
             if isinstance(self.estimator, Pipeline) and len(self.estimator) > 1:
@@ -170,7 +171,7 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
                 names = list(steps.get_feature_names_out()) if is_named else None
             arrays = [_as_dense(part, budget_in_bytes(last.memory_budget)) for part in parts]
             rows = [
-                Rows(array, targets[index], weighted[index])
+                Batch(array, targets[index], weighted[index])
                 for array, index in zip(arrays, (train, *others), strict=True)
             ]
             return rows, (arrays[0].shape[1], names)

@@ -1,7 +1,7 @@
 """Smooth losses on held-out rows, and their gradients with respect to the hyperparameters."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from sklearn.metrics import r2_score
 
 from kernax._arrays import Array, bucket, on_host, pad
 from kernax._compile import compiled
+from kernax.estimators.batch import Batch
 from kernax.estimators.svc import SVC
 from kernax.fitting import fit
 from kernax.kernels import Kernel
@@ -25,22 +26,6 @@ from kernax.tuning.settings import Point, Space
 PAIRS_PER_STEP = 8
 # The log-odds are taken to be a score times something in this range. Any sharper, and few rows would count.
 SHARPNESS = np.geomspace(0.05, 8.0, 100)
-
-
-class Rows(NamedTuple):
-    X: np.ndarray
-    y: np.ndarray
-    """Values, or class numbers."""
-    weights: np.ndarray
-
-    def select(self, index: Array) -> "Rows":
-        return Rows(self.X[index], self.y[index], self.weights[index])
-
-    def padded(self, length: int) -> "Rows":
-        """With more rows of no weight, so that problems of about one size share their programs."""
-        return self.select(np.resize(np.arange(len(self.y)), length))._replace(
-            weights=pad(self.weights, length)
-        )
 
 
 @compiled()
@@ -67,7 +52,7 @@ def row_losses(loss: Loss, y: Array, scores: Array, weights: Array) -> Array:
 class Fold:
     """One split. Its gradients come from `kernax.fit`, and everything else from the estimator itself."""
 
-    def __init__(self, space: Space, train: Rows, held_out: Rows) -> None:
+    def __init__(self, space: Space, train: Batch, held_out: Batch) -> None:
         self.space, self.train, self.held_out = space, train, held_out
         self._last: dict[Any, Model] = {}
 
@@ -100,7 +85,7 @@ class Fold:
         parts = (rows._replace(y=self.space.targets(rows.y)) for rows in (self.train, self.held_out))
         return self._gradient(point, None, *parts)
 
-    def _gradient(self, point: Point, name: Any, train: Rows, held_out: Rows) -> tuple[float, Point]:
+    def _gradient(self, point: Point, name: Any, train: Batch, held_out: Batch) -> tuple[float, Point]:
         """Each fit starts from the last of the same `name`."""
 
         def total(point: Point) -> tuple[Array, Model]:
@@ -125,7 +110,7 @@ class Fold:
 class PairwiseFold(Fold):
     """One against one. A gradient looks at a few pairs of classes, drawn by how much they are confused."""
 
-    def __init__(self, space: Space, train: Rows, held_out: Rows) -> None:
+    def __init__(self, space: Space, train: Batch, held_out: Batch) -> None:
         super().__init__(space, train, held_out)
         self._pairs = list(itertools.combinations(np.unique(train.y[train.weights > 0]), 2))
         self._random = np.random.default_rng(len(train.y))
@@ -158,7 +143,7 @@ class PairwiseFold(Fold):
             pair = pairs[number]
             chosen = (rows.select(np.isin(rows.y, pair)) for rows in (self.train, self.held_out))
             signed = (rows._replace(y=np.where(rows.y == pair[1], 1.0, -1.0)) for rows in chosen)
-            result = self._gradient(point, pair, *map(Rows.padded, signed, self._lengths))
+            result = self._gradient(point, pair, *map(Batch.padded, signed, self._lengths))
             self.space.confusion[pair] = (self.space.confusion.get(pair, result[0]) + result[0]) / 2
             results.append(jax.tree.map(lambda leaf, chance=chances[number]: leaf / chance, result))
         return jax.tree.map(lambda *leaves: sum(leaves), *results)
@@ -167,7 +152,7 @@ class PairwiseFold(Fold):
 class LeaveOneOut(Fold):
     """Ridge, with each held-out row left out of `train` in turn, in closed form."""
 
-    def __init__(self, space: Space, rows: Rows, held_out: np.ndarray) -> None:
+    def __init__(self, space: Space, rows: Batch, held_out: np.ndarray) -> None:
         origin = find_origin(space.kernel, rows.X)
         super().__init__(
             space, rows._replace(X=rows.X if origin is None else rows.X - origin), rows.select(held_out)
