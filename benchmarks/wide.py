@@ -103,6 +103,8 @@ def main():
             )
             rows.append((time / warm, time, job.baseline, cells))
             os.write(2, f"{cells}\n".encode())
+    if peers.connection:
+        peers.connection.send(None)
     print("| Job | Rows | Cold (s) | Warm (s) | Peer | Its time (s) | Ratio | Quality | Its quality |")
     print("|---|--:|--:|--:|---|--:|--:|--:|--:|")
     for *_, cells in sorted(rows, key=lambda row: row[0]):

@@ -134,7 +134,7 @@ def predicting(n_rows):
     def prepare(library, size, folder):
         X, y, *_ = data(size, n_classes=0)
         model, rows = build(library, "SVR", epsilon=0).fit(X, y), np.resize(X, (n_rows, D))
-        return lambda: model.predict(rows), np.std
+        return lambda: model.predict(rows), np.mean
 
     return prepare
 
