@@ -164,7 +164,8 @@ def check_stochastic(problem, model):
 
 def check_an_invariance(problem, model):
     X, y, weights, other = problem.X, problem.y, problem.weights, clone(model)
-    expected, new, tolerance = problem.scores(model, X), X, 1e-7
+    # Above 1,152 rows kernel values are float32, and their rounding depends on the origin.
+    expected, new, tolerance = problem.scores(model, X), X, 1e-7 if len(y) <= 1152 else 1e-3
     change = problem.random.choice(["order", "repeats", "sparse", "labels", "budget", "batch", "shift"])
     if change == "order":
         order = problem.random.permutation(len(y))

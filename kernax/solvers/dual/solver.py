@@ -66,8 +66,8 @@ class DualSolver:
         if self._cache is None:
             # A cache would be part of the state, and is far too large to save.
             may_cache = not (self.source.is_traced or self.options.progress.checkpoint)
-            # The rows are copied as they are gathered, and again into the model.
-            copies = 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(self._matrix.X)) if may_cache else 0
+            # The rows are copied as they are gathered, and again, in float64, into the model.
+            copies = 3 * sum(leaf.nbytes for leaf in jax.tree.leaves(self._matrix.X)) if may_cache else 0
             room = may_cache * min(self.options.cache_bytes, max(self.source.budget / 2 - copies, 0))
             self._matrix, self._cache = prepare_for_reuse(self._matrix, room, sizes)
         # Each length compiles a program, so only far smaller problems get one of their own.
