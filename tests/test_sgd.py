@@ -39,7 +39,7 @@ def true_objective(model, loss, X, y, weights=1.0):
 def assert_certified(model, reached, best):
     """The model reports its own objective, and is no farther from the optimum than it claims."""
     assert model.converged_
-    assert_allclose(model.objective_, reached, rtol=1e-4)
+    assert_allclose(model.objective_, reached, rtol=3e-4)  # float32 kernel values, times C up to 100
     assert reached <= best * (1 + model.gap_ + 1e-5) <= best * 1.0101
 
 
