@@ -12,21 +12,21 @@ from kernax._hardware import Hardware
 from kernax.centers import block_length, order_in_blocks, preconditioner_bytes
 from kernax.kernels import Linear
 from kernax.losses import Logistic, MulticlassHinge, PiecewiseQuadratic, Softmax, Squared
-from kernax.matrices.buffers import build_matrix, typical_row
+from kernax.matrices.buffers import typical_row
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.memory import is_large_file, require_memory
 from kernax.matrices.source import BYTES_PER_ROW, Source
 from kernax.matrices.stored import store
 from kernax.solvers import exact, hessian
 from kernax.solvers.bases import AllRows, Basis, Centers, Features
-from kernax.solvers.driver import Settings, Solution
+from kernax.solvers.driver import Settings, Solution, in_rising_precision
 from kernax.solvers.linear_ridge import solve_linear_ridge
 from kernax.solvers.nystrom import is_definite, nystrom_features
 from kernax.solvers.sgd import rounds
 from kernax.solvers.sgd.stream import Chunk, Learner, solve_streamed
 from kernax.task import Task
 
-# Fits up to C = 100 have needed under half of this. One that is still going is handed to the exact solver.
+# Fits up to C = 100 have ended within this. One that is still going is handed to the exact solver.
 EPOCHS_BEFORE_FINISH = 256
 # Beyond this many targets, steps that remember nothing are also the quicker way.
 MOST_REMEMBERED = 2**23
@@ -140,6 +140,10 @@ def ridge_on_centers(task: Task, settings: Settings) -> Solution:
 
 
 def _solve_exactly(task: Task, settings: Settings, init: Solution | None) -> Solution:
+    return _by_exact_method(task, settings, init)._replace(exact_solver=True)
+
+
+def _by_exact_method(task: Task, settings: Settings, init: Solution | None) -> Solution:
     source, whitener = task.source, None
     guess = None if init is None or init.dual is None else init._replace(coef=init.dual)
     if task.centers is None and not task.is_linear:
@@ -175,27 +179,14 @@ def _stream(
     first = task._replace(source=source.select(np.arange(parts[1])))
 
     def learn(basis: Basis, start: Solution | None) -> Solution:
-        def load(rows: slice, length: int) -> Chunk:
-            matrix = basis.matrix
-            own = build_matrix(
-                matrix.kernel,
-                source.rows,
-                source.index[rows],
-                matrix.Z,
-                matrix.n_columns,
-                source.origin,
-                matrix.dtype,
-                length,
-            )
-            return Chunk.of(own, np.asarray(task.y[rows]), task.C * task.weights[rows])
+        def load(number: int) -> Chunk:
+            rows = slice(*parts[number : number + 2])
+            own, cost = dataclasses.replace(source, index=source.index[rows]), task.C * task.weights[rows]
+            return Chunk.of(own, task.y[rows], cost, basis.matrix, bucket(parts[1] + 1))
 
-        size, total_cost = first.source.size, task.C * task.weights.sum()
-        sample = Chunk.of(basis.matrix, np.asarray(task.y[:size]), task.C * task.weights[:size])
-        begun = Learner.start(basis, task.loss, sample, total_cost, settings.fit_intercept, optimizer, start)
-        length = bucket(parts[1] + 1)
-        return solve_streamed(
-            *begun, lambda n: load(slice(*parts[n : n + 2]), length), len(parts) - 1, source.size, settings
-        )
+        total_cost = task.C * task.weights.sum()
+        begun = Learner.start(basis, task.loss, load(0), total_cost, settings.fit_intercept, optimizer, start)
+        return solve_streamed(*begun, load, len(parts) - 1, source.size, settings)
 
     return on_basis(first, settings.tol or rounds.DEFAULT_TOL, settings, learn, init)
 
@@ -233,15 +224,15 @@ def on_basis(
         if centers is not None:
             return Centers.of(matrix, source.widest_dtype, definite, block)
         length = bucket(source.size)
-        rank = min(length // 2, 2304, max(source.budget // (32 * 72 * length), 1) * 72)
+        rank = min(length // 2, max(length // 4, 576), 2304, max(source.budget // (32 * 72 * length), 1) * 72)
         return AllRows(matrix if source.is_traced else store(matrix, source.budget // 2), rank)
 
-    start = init and init._replace(coef=take(init.coef, order))
-    # The linear kernel's cost is in reading X, and unscaled features need the digits.
-    for matrix in [source.matrix(source.widest_dtype)] if task.is_linear else source.matrices(tol, centers):
+    def attempt_on(matrix: KernelMatrix, start: Solution | None) -> Solution:
         solution = attempt(basis_on(matrix), start)
-        solution = solution._replace(coef=solution.coef[:n_coef])
-        if source.is_traced or settings.progress.is_late or not np.any(solution.hit_rounding):
-            break
-        start = solution if np.isfinite(solution.objective) else start
+        return solution._replace(coef=solution.coef[:n_coef])
+
+    # The linear kernel's cost is in reading X, and unscaled features need the digits.
+    matrices = [source.matrix(source.widest_dtype)] if task.is_linear else source.matrices(tol, centers)
+    start = init and init._replace(coef=take(init.coef, order))
+    solution = in_rising_precision(matrices, attempt_on, start, settings.progress)
     return solution._replace(coef=take(solution.coef, np.argsort(order)))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from problems import LOSSES, classification, features, minimum, objective, regression
+from scipy.special import expit, softmax
 from sklearn import svm
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import rbf_kernel
@@ -88,10 +89,33 @@ def test_newton_matches_logistic_regression(n_classes, C):
     assert model.n_iter_ < 30
 
 
-def test_default_solver_gets_there_at_any_C():
+@pytest.mark.parametrize("C", [1, pytest.param(1e5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_newton_at_a_float32_size_meets_its_conditions(n_classes, C):
+    X, y = classification(1500, n_classes=n_classes)
+    model = KernelClassifier("logistic", gamma=GAMMA, C=C).fit(X, y)
+    K, coef = rbf_kernel(X, gamma=GAMMA), model.dual_coef_.reshape(1500, -1)
+    scores = K @ coef + model.intercept_
+    chances = expit(scores) if n_classes == 2 else softmax(scores, axis=1)
+    shortfall = C * ((y[:, None] == model.classes_[-coef.shape[1] :]) - chances) - coef
+    assert model.converged_ and np.sum(shortfall * (K @ shortfall)) / 2 < 2e-6 * model.objective_
+
+
+@pytest.mark.parametrize(("C", "gamma"), [(1, GAMMA), pytest.param(1e4, 0.05, marks=pytest.mark.slow)])
+def test_joint_hinge_at_a_float32_size_closes_its_duality_gap(C, gamma):
+    X, y = classification(1200, n_classes=3)
+    model, labels = KernelClassifier(gamma=gamma, C=C, fit_intercept=False).fit(X, y), np.eye(3)[y]
+    coef, scores = model.dual_coef_, rbf_kernel(X, gamma=gamma) @ model.dual_coef_
+    assert np.all(coef <= C * labels) and np.abs(coef.sum(1)).max() < 1e-9 * C
+    penalty = np.sum(coef * scores) / 2
+    primal = penalty + C * np.sum(np.max(scores + 1 - labels, axis=1) - np.sum(labels * scores, axis=1))
+    assert model.converged_ and np.sum(coef * labels) - penalty > (1 - 1.1e-3) * primal
+
+
+def test_stochastic_steps_are_finished_exactly_at_large_C():
     X, y = classification(300)
     for C in 1e6, np.inf:
-        model = KernelClassifier(gamma=2, C=C).fit(X, y)
+        model = KernelClassifier(gamma=2, C=C, n_centers="all").fit(X, y)
         a, centers = (lambda m: (m.dual_coef_[0], m.support_vectors_))(
             svm.SVC(gamma=2, C=1e6, tol=1e-8).fit(X, y)
         )
@@ -123,7 +147,7 @@ def test_float32_trace_does_not_claim_what_rounding_forbids():
 @pytest.mark.parametrize("solver", ["sgd", "exact"])
 @pytest.mark.parametrize("loss", ["huber", "absolute"])
 def test_gross_outliers_do_not_loosen_the_fit(loss, solver):
-    model, X, y = estimator_and_data(loss, n=200, solver=solver)
+    model, X, y = estimator_and_data(loss, n=200, solver=solver, n_centers="all")
     # Past a robust loss's bend, it makes no difference how far off a target is.
     near, far = (model.fit(X, np.append([size] * 5, y[5:])).predict(X) for size in (10, 1e9))
     assert np.abs(near - far).mean() < 0.03

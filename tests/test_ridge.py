@@ -48,6 +48,16 @@ def test_matches_a_direct_solve_stored_or_not(n, alpha, budget, fit_intercept):
     assert_allclose(model.fit(X, y, weights).predict(X[:300] * 0.9), expected, atol=1e-3 * y.std())
 
 
+def test_many_targets_are_solved_directly_in_tiles():
+    X, _ = regression(2400)
+    Y, weights = np.sin(X @ np.random.default_rng(0).normal(size=(3, 60))), 1.0 + np.arange(2400) % 2
+    model = KernelRidge(0.01, kernel="rbf", gamma=0.3, fit_intercept=True).fit(X, Y, weights)
+    assert model.n_iter_ == 1
+    assert_allclose(
+        model.predict(X[:50])[:, 7], direct(X, Y[:, 7], X[:50], 0.01, 0.3, weights, True), atol=1e-3
+    )
+
+
 @pytest.mark.parametrize("n", [130, 3000])
 def test_each_target_has_its_own_alpha(n):
     X, y = regression(n)

@@ -19,7 +19,6 @@ from kernax.estimators.batch import Batch
 from kernax.estimators.risk import RiskMinimizer
 from kernax.estimators.targets import spread
 from kernax.losses import Loss
-from kernax.matrices.buffers import build_matrix
 from kernax.matrices.expansion import Expansion
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.memory import budget_in_bytes, require_memory
@@ -113,9 +112,8 @@ class OnlineRiskMinimizer(RiskMinimizer):
         )
 
     def _chunk(self, rows: Batch, to_targets: Callable, like: KernelMatrix, origin: Any) -> Chunk:
-        index, length = np.arange(len(rows.y)), bucket(len(rows.y))
-        matrix = build_matrix(like.kernel, rows.X, index, like.Z, like.n_columns, origin, like.dtype, length)
-        return Chunk.of(matrix, np.asarray(to_targets(rows.y)).reshape(len(index), -1), self.C * rows.weights)
+        source = Source(self.kernel_, rows.X, np.arange(len(rows.y)), 0, shift=origin)
+        return Chunk.of(source, to_targets(rows.y), self.C * rows.weights, like, bucket(source.size))
 
     def _rebuilt(
         self, stream: Stream, batch: Batch, to_targets: Callable, total_cost: float, budget: int
@@ -132,10 +130,8 @@ class OnlineRiskMinimizer(RiskMinimizer):
             source = dataclasses.replace(source, shift=self.fit_intercept * sample.X.mean(0))
             basis = Features.of(source.matrix(FLOAT64))
             guess = Solution.guess(centers.T @ coef, self.intercept_ + source.origin @ centers.T @ coef, None)
-        loss, chunk = (
-            cast(on_host(self.loss_), FLOAT64),
-            self._chunk(sample, to_targets, basis.matrix, source.origin),
-        )
+        loss = cast(on_host(self.loss_), FLOAT64)
+        chunk = self._chunk(sample, to_targets, basis.matrix, source.origin)
         learner, learning = Learner.start(
             basis, loss, chunk, total_cost, self.fit_intercept, self.optimizer, guess
         )
@@ -165,8 +161,7 @@ class OnlineRiskMinimizer(RiskMinimizer):
             )
         self._publish(intercept, self.dual_coef_.shape[1:])
         self._stream = stream._replace(n_rows=n_rows, learning=learning)
-        self._weight_seen = weight
-        self._n_rows_seen = n_rows
+        self._weight_seen, self._n_rows_seen, self.solver_ = weight, n_rows, "sgd"
         # One pass over a stream has no measure of how far it is from the optimum.
         self.objective_, self.gap_, self.converged_, self._dual = np.nan, np.inf, False, None
 

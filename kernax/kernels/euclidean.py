@@ -1,5 +1,6 @@
 """Kernels that are a function of Euclidean inner products, so that a block is one matrix product."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -101,9 +102,16 @@ class RBF(DistanceKernel):
         return jnp.exp(-squared)
 
 
+@jax.custom_jvp
 def _root(squared: Array) -> Array:
     """The square root, with gradient 0 at 0, where the distance does not depend on γ."""
-    return jnp.where(squared > 0, jnp.sqrt(jnp.where(squared > 0, squared, 1)), 0)
+    return jnp.sqrt(squared)
+
+
+@_root.defjvp
+def _derive_root(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    root = _root(*primals)
+    return root, tangents[0] * (root > 0) / jnp.where(root > 0, 2 * root, 1)
 
 
 class Exponential(DistanceKernel):
@@ -124,8 +132,8 @@ class Exponential(DistanceKernel):
         return self.profile(reduce_features(lambda x, z, gamma: (gamma * (x - z)) ** 2, X, Z, self.gamma))
 
     def formula(self, xz: Array, xx: Array, zz: Array) -> Array:
-        is_repeat = 2 * xz >= (xx + zz) * (1 - 8 * jnp.finfo(xz.dtype).eps)
-        return jnp.where(is_repeat, 1, super().formula(xz, xx, zz))
+        shrink = 1 - 8 * jnp.finfo(xz.dtype).eps  # so that repeats are at distance zero
+        return super().formula(xz, shrink * xx, shrink * zz)
 
 
 def needs_differences(kernel: Kernel, n_features: int) -> bool:

@@ -44,9 +44,7 @@ class PageCache(PyTree):
     ) -> tuple[Array, "PageCache"]:
         """`matrix.product` for a single column V, and the cache after it."""
         n_runs, page = len(self.serial), self.pages.shape[1]
-        runs = Selection.where(
-            jnp.zeros(n_runs, bool).at[jnp.where(rows.mask, rows.index // page, n_runs)].set(True), n_runs
-        )
+        runs = Selection.where(Selection(rows.index // page, rows.size).marks(n_runs), n_runs)
         weights = (V[:, 0] * columns.mask).astype(matrix.dtype)
 
         def visit(turn: Array, carry: tuple[Array, PageCache]) -> tuple[Array, PageCache]:
@@ -107,13 +105,19 @@ def _weighted_sum(pages: Array, places: Array, weights: Array, count: Array) -> 
     return lax.fori_loop(0, (count + 7) // 8, add_eight, jnp.zeros(pages.shape[1], pages.dtype))
 
 
+def is_costly(matrix: KernelMatrix) -> bool:
+    """Whether an entry takes longer to compute than to write and read back."""
+    is_wide = matrix.row_length >= COSTLY_FEATURES and type(matrix.kernel) is not Linear
+    return is_wide or matrix.kernel.contains(HostKernel)
+
+
 def prepare_for_reuse(
     matrix: KernelMatrix, room: float, sizes: np.ndarray
 ) -> tuple[KernelMatrix, NoCache | PageCache]:
     """The matrix and cache with which to solve problems of these `sizes`, using at most `room` bytes."""
     length = count_rows(matrix.X)
     is_on_host = matrix.kernel.contains(HostKernel)
-    is_cheap = matrix.row_length < COSTLY_FEATURES or type(matrix.kernel) is Linear
+    is_cheap = not is_costly(matrix)
     is_small = sizes.max() <= 2304
     # Small class pairs use every entry between them, and each within a class many times over.
     is_shared = is_small and len(sizes) > 10 and not is_cheap
@@ -121,7 +125,7 @@ def prepare_for_reuse(
     can_page = not matrix.hardware.is_gpu and len(matrix.hardware.devices) == 1
     if (is_on_host or is_shared or not (can_page or is_cheap)) and stored_bytes(matrix) <= room:
         return store(matrix, int(room)), NoCache()
-    if matrix.is_stored or not can_page or (is_cheap and not is_on_host):
+    if matrix.is_stored or not can_page or is_cheap:
         return matrix, NoCache()
     # Clearing memory is not free, so this guesses at the need: a support vector for every six rows.
     page = tile_length(length, PAGE)

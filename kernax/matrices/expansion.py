@@ -91,9 +91,7 @@ class Expansion:
                 )
 
             kernel, Z = self._once((dtype, Hardware.current()), prepare)
-            return build_matrix(
-                kernel, X, index, Z, len(centers), origin, dtype, bucket(len(index), at_least=9)
-            )
+            return build_matrix(kernel, X, index, Z, len(centers), origin, dtype, _length_for(index))
 
         matrix = matrix_on(np.arange(len(X)), self.dtype)
         values = self._sums(matrix)
@@ -110,19 +108,30 @@ class Expansion:
         kernel, rows, _keep_alive = split_features(self.kernel, stacked, self.budget)
         centers, index = np.split(np.arange(stacked.shape[0]), [n_centers])
         Z = to_buffer(rows, centers, None, self.dtype, bucket(n_centers, at_least=9))
-        length = bucket(len(index), at_least=9)
-        return self._sums(build_matrix(kernel, rows, index, Z, n_centers, None, self.dtype, length))
+        return self._sums(
+            build_matrix(kernel, rows, index, Z, n_centers, None, self.dtype, _length_for(index))
+        )
 
     def _sums(self, matrix: KernelMatrix) -> np.ndarray:
+        if matrix.n_rows == 1:
+            return self.from_block(np.asarray(_as_column(matrix)).T)
+        is_long = matrix.n_rows > MAX_CHUNK_ROWS // 2
+
         def lay_out() -> tuple[Selection, Array]:
             members = [g.start + np.flatnonzero(self.coef[g].any(1)) for g in self.groups]
             sizes = np.array(list(map(len, members)))
+            # Many rows repay a closer fit to a small model.
             length = bucket(sizes.max(), at_least=144)
+            length = (sizes.max() // 32 + 1) * 32 if is_long and length <= 288 else length
             index = np.stack([pad(own.astype(np.int32), length) for own in members])
             return jax.device_put((Selection(index, sizes), self.coef[index]))
 
-        sums = _group_products(matrix, *self._once(matrix.hardware, lay_out))
+        sums = _group_products(matrix, *self._once((matrix.hardware, is_long), lay_out))
         return np.asarray(sums)[:, : matrix.n_rows].swapaxes(0, 1).copy()
+
+
+def _length_for(index: np.ndarray) -> int:
+    return 1 if len(index) == 1 else bucket(len(index), at_least=9)
 
 
 def _squared_norms(buffer: Array, size: int) -> np.ndarray:
@@ -131,5 +140,11 @@ def _squared_norms(buffer: Array, size: int) -> np.ndarray:
 
 
 @compiled()
+def _as_column(matrix: KernelMatrix) -> Array:
+    """A single row's kernel values. XLA forms a column in a third of the time that a row takes."""
+    return matrix.kernel(matrix.Z, matrix.X)
+
+
+@compiled()
 def _group_products(matrix: KernelMatrix, groups: Selection, coef: Array) -> Array:
-    return lax.map(lambda group: matrix.product(group[1], matrix.rows, group[0]), (groups, coef))
+    return lax.map(lambda group: matrix.product(group[1], columns=group[0]), (groups, coef))

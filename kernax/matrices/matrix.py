@@ -44,6 +44,10 @@ class Selection(NamedTuple):
         index = jnp.zeros(length, jnp.int32).at[jnp.where(mask, ranks - 1, length)].set(positions)
         return cls(index, jnp.minimum(ranks[-1], length))
 
+    def marks(self, length: int) -> Array:
+        """For each of `length` positions, whether it is selected."""
+        return jnp.zeros(length, bool).at[jnp.where(self.mask, self.index, length)].set(True)
+
     def scatter(self, values: Array) -> Array:
         """Put `values` at the selected positions of an array of zeros like it."""
         return jnp.zeros_like(values).at[jnp.where(self.mask, self.index, len(values))].set(values)
@@ -151,9 +155,8 @@ class KernelMatrix(PyTree):
                 for block, s in zip(blocks, strips, strict=True)
             )
             amounts, notes = respond(values, tile[1])
-            return jnp.hstack([amounts.T.astype(self.dtype) @ block for block in blocks]).T.astype(
-                V.dtype
-            ), notes
+            sums = [_transposed_times(block, amounts.astype(self.dtype)) for block in blocks]
+            return jnp.vstack(sums).astype(V.dtype), notes
 
         height = tile_length(len(rows), max(TRIP_ENTRIES * self._stretch**2 // len(V), 576))
         if height == len(rows):
@@ -219,6 +222,10 @@ def rounding(entry_error: Array, coef: Array) -> Array:
 def times(block: Array, V: Array) -> Array:
     """block @ V. A single column is written as a sum, which XLA fuses with the making of the block."""
     return jnp.sum(block * V[:, 0], axis=1, keepdims=True) if V.shape[1] == 1 else block @ V
+
+
+def _transposed_times(block: Array, V: Array) -> Array:
+    return jnp.sum(block * V, axis=0)[:, None] if V.shape[1] == 1 else (V.T @ block).T
 
 
 def split(rows: Rows, length: int) -> Rows:

@@ -56,7 +56,6 @@ class ShardedMatrix(KernelMatrix):
 
     def product(self, V: Array, rows: Selection | None = None, columns: Selection | None = None) -> Array:
         rows, length = rows or self.rows, count_rows(self.X)
-        is_wanted = jnp.zeros(length, bool).at[jnp.where(rows.mask, rows.index, length)].set(True)
 
         def own_rows(matrix: KernelMatrix, X: Rows, V: Array, is_wanted: Array, columns: Selection) -> Array:
             own = Selection.where(
@@ -65,7 +64,9 @@ class ShardedMatrix(KernelMatrix):
             values = own.scatter(matrix.replace(X=X).product(V, own, columns))
             return lax.all_gather(values, ROWS, axis=1).reshape(length, -1)
 
-        return take(self._on_each(own_rows, self.X, V, is_wanted, columns or self.columns), rows.index)
+        return take(
+            self._on_each(own_rows, self.X, V, rows.marks(length), columns or self.columns), rows.index
+        )
 
     def round_trip(
         self, rows: Array, V: Array, respond: Callable[[Array, Any], tuple[Array, Any]], per_row: Any

@@ -147,14 +147,18 @@ class Source:
         origin = self.origin
         first = jax.tree.leaves(self.rows)[0]
         xp = home(first, self.index)
-        flat = first.reshape(len(first), -1)
+        # A chunk of a large file should not cost a pass over all of it.
+        is_few = 4 * self.size < len(first)
+        flat = take(first, self.index) if is_few else first
+        flat = flat.reshape(len(flat), -1)
         reach = xp.einsum("ij,ij->i", flat, flat)
         if origin is not None:
             reach = reach - 2 * xp.einsum("ij,j->i", flat, origin)
         xp, n_far = namespace(first, self.index), min(PROBE_ROWS // 2, self.size)
-        farthest = xp.argpartition(take(on_host(reach), self.index), self.size - n_far)[-n_far:]
-        spread = np.linspace(0, self.size - 1, PROBE_ROWS - len(farthest)).astype(int)
-        probe = take(self.index, xp.concatenate([spread, farthest]))
+        reach = on_host(reach) if is_few else take(on_host(reach), self.index)
+        farthest = xp.argpartition(reach, self.size - n_far)[-n_far:]
+        spread = np.linspace(0, self.size - 1, PROBE_ROWS // 2).round().astype(int)
+        probe = take(self.index, xp.concatenate([spread, xp.resize(farthest, len(spread))]))
         rows = to_buffer(self.rows, probe, origin, widest_float(), PROBE_ROWS)
         return _measure_rounding(cast(self.kernel, widest_float()), rows, self.size, dtype)
 
@@ -214,5 +218,6 @@ def _measure_rounding(kernel: Kernel, rows: Rows, size: Array, dtype: np.dtype) 
     errors = jnp.abs(values - kernel(rows, rows))
     # A row meets itself once in `size` entries, not once in a probe's length.
     share = jnp.where(jnp.eye(half, dtype=bool), 1 / size, 1 / half)
-    typical = jnp.sqrt(jnp.sum(share * (errors**2 + (eps / 2 * values) ** 2)[:half, :half]) / half)
+    # Adding up a tile's products rounds too, by about twice `eps` for each.
+    typical = jnp.sqrt(jnp.sum(share * (errors**2 + (2 * eps * values) ** 2)[:half, :half]) / half)
     return EntryErrors(typical, errors.max(), jnp.abs(values[:half, :half]).max())

@@ -10,7 +10,7 @@ import numpy as np
 from kernax._arrays import Array, aligned_zeros, count_rows, take, tile_length
 from kernax._compile import compiled
 from kernax.kernels import Kernel
-from kernax.matrices.matrix import KernelMatrix, Selection, split
+from kernax.matrices.matrix import KernelMatrix, Selection, split, walk
 
 
 class Lookup(Kernel):
@@ -39,9 +39,21 @@ class StoredMatrix(KernelMatrix):
         return take(self.kernel.table, rows)
 
     def product(self, V: Array, rows: Selection | None = None, columns: Selection | None = None) -> Array:
-        if rows or columns:
+        table = self.kernel.table
+        if not (rows or columns):
+            return (table @ V.astype(self.dtype)).astype(V.dtype)
+        rows, columns = rows or self.rows, columns or self.columns
+        # By symmetry a column is a row, which is read five times faster than scattered entries.
+        if 5 * len(rows.index) < len(table):
             return super().product(V, rows, columns)
-        return (self.kernel.table @ V.astype(self.dtype)).astype(V.dtype)
+
+        def add_tile(total: Array, tile: tuple[Array, Array]) -> Array:
+            return total + tile[1].T @ self.strip(tile[0])
+
+        weights = jnp.where(columns.mask[:, None], V, 0).astype(self.dtype)
+        tiles = split((columns.index, weights), tile_length(len(V), 36 * self._stretch**2))
+        sums, _ = walk(add_tile, jnp.zeros((V.shape[1], len(table)), V.dtype), tiles, columns.size)
+        return take(sums.T, rows.index)
 
 
 def stored_bytes(matrix: KernelMatrix) -> int:

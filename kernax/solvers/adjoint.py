@@ -14,12 +14,12 @@ from jax import lax
 
 from kernax._arrays import Array, bucket, namespace, on_host, pad, take
 from kernax._compile import compiled, is_traced
-from kernax._pytree import PyTree
+from kernax._pytree import PyTree, static
 from kernax.matrices.buffers import movable
 from kernax.matrices.matrix import KernelMatrix, Selection
 from kernax.solvers.cg import ConjugateGradients, ratio
+from kernax.solvers.cholesky import Cholesky
 from kernax.solvers.driver import Progress, run
-from kernax.solvers.factor import apply, apply_transpose, inverse_cholesky
 from kernax.solvers.newton import Root
 
 # This many rows are factored exactly. A trace cannot see how many are free, and pays for them all.
@@ -61,16 +61,17 @@ class _LeadingInverse(PyTree):
     """Block elimination that is exact on the leading rows, and takes the remainder to be diagonal."""
 
     system: _System
-    whiteners: Array
-    """One inverse Cholesky factor for each column of the root."""
+    factors: Cholesky
+    """With a leading axis over the columns of the root."""
     diagonal: Array
+    n_leading: int = static()
 
     def __call__(self, x: Array) -> Array:
-        matrix, scale, n_leading = self.system.matrix, self.system.root.scale, self.whiteners.shape[1]
+        matrix, scale, n_leading = self.system.matrix, self.system.root.scale, self.n_leading
 
         def solve(V: Array) -> Array:
-            columns = V.T.reshape(len(self.whiteners), -1, n_leading).swapaxes(1, 2)
-            solved = lax.map(lambda pair: apply_transpose(pair[0], apply(*pair)), (self.whiteners, columns))
+            columns = V.T.reshape(scale.shape[1], -1, n_leading).swapaxes(1, 2)
+            solved = lax.map(lambda pair: pair[0](pair[1]), (self.factors, columns))
             return solved.swapaxes(1, 2).reshape(-1, n_leading).T
 
         solved = solve(x[:n_leading])
@@ -133,20 +134,20 @@ def _solve(
     else:
         sum_inverse = jnp.diag(ratio(1, totals))
     system = _System(matrix, root, fit_intercept * sum_inverse)
-    block = matrix.block(*[matrix.rows.index[:n_leading]] * 2)
 
-    def whiten(scale: Array) -> Array:
-        return inverse_cholesky(
-            jnp.eye(n_leading, dtype=block.dtype) + scale[:, None] * block * scale,
-            jnp.minimum(matrix.n_rows, n_leading),
-        )
+    def factor(scale: Array) -> tuple[Cholesky, Array]:
+        def block(rows: Array, columns: Array) -> Array:
+            values = matrix.block(matrix.rows.index[rows], matrix.rows.index[columns])
+            return (rows[:, None] == columns) + scale[rows, None] * values * scale[columns]
 
-    whiteners = lax.map(whiten, root.scale[:n_leading].T)
-    # The last pivots show how much of a row the leading ones leave unexplained.
-    last = slice(3 * n_leading // 4, n_leading)
-    pivots = jnp.diagonal(whiteners, axis1=1, axis2=2)[:, last] ** -2
-    unexplained = jnp.maximum(ratio(jnp.sum(pivots - 1, 1), jnp.sum(root.scale[last] ** 2, 0)), 0)
-    inverse = _LeadingInverse(system, whiteners, 1 + root.scale[n_leading:] ** 2 * unexplained)
+        found = Cholesky.from_blocks(block, n_leading, jnp.minimum(matrix.n_rows, n_leading))
+        # The last pivots show how much of a row the leading ones leave unexplained.
+        pivots = jnp.diag(found.tiles[-1]) ** -2
+        last = scale[n_leading - len(pivots) :]
+        return found, jnp.maximum(ratio(jnp.sum(pivots - 1), jnp.sum(last**2)), 0)
+
+    factors, unexplained = lax.map(factor, root.scale[:n_leading].T)
+    inverse = _LeadingInverse(system, factors, 1 + root.scale[n_leading:] ** 2 * unexplained, n_leading)
 
     start, target = system.with_sums(intercept_bar), root.transposed(coef_bar)
     rhs = target - system.unprojected(start)

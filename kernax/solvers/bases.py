@@ -67,6 +67,12 @@ class Basis(PyTree):
         """For each column, what jitter has added to ½‖f‖²."""
         return jnp.zeros_like(weights[0])
 
+    def penalty(self, weights: Array, values: Array | None = None) -> tuple[Array, Array]:
+        """½‖f‖² for each column, and the `overlap`. `values` is for a basis whose norm needs them."""
+        overlap = self.overlap(weights)
+        twice = self.squared_norm(weights, values) + jnp.sum(weights * overlap, axis=0)
+        return twice / 2 - self.blur(weights), overlap
+
     def precondition(self, stiffness: Array, fit_intercept: Array) -> Preconditioner:
         raise NotImplementedError
 

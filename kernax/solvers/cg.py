@@ -51,9 +51,6 @@ class ConjugateGradients(PyTree):
         done = (gap <= self.tol) | (n_iter >= self.max_iter) | ~moves.any()
         return CGState(solution, residual, direction, image, Status(gap, n_iter, done))
 
-    def hurried(self) -> None:
-        return None
-
     def _dot(self, left: Array, right: Array) -> Array:
         return jnp.broadcast_to(jnp.sum(left * right, axis=None if self.is_joint else 0), left.shape[1:])
 

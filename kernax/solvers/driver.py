@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
@@ -50,6 +50,8 @@ class Solution(NamedTuple):
     """Whether a more precise matrix would have got further."""
     dual: Array = None
     """Each row's cost times its pull. With every row a centre, `coef` tends to this."""
+    exact_solver: bool | None = None
+    """True if an exact solver found it."""
 
     @classmethod
     def guess(cls, coef: Array, intercept: Array, dual: Array | None) -> "Solution":
@@ -66,12 +68,12 @@ AnyState = TypeVar("AnyState", bound=State)
 
 
 class Solver(Protocol[AnyState]):
-    """A pytree that holds a problem."""
+    """A pytree that holds a problem.
+
+    If its state cannot be left as it is when time runs out, `hurried()` gives the solver that winds it up.
+    """
 
     def step(self, state: AnyState) -> AnyState: ...
-
-    def hurried(self) -> Self | None:
-        """What winds up a state when time has run out, or None if any state can be left as it is."""
 
 
 class Progress:
@@ -129,9 +131,8 @@ def run(
         return _advance(solver, state, np.iinfo(np.int32).max)
     advance = _advance_lean if lean else _advance
     state = drive(functools.partial(advance, solver), state, progress, first_steps)
-    if progress.is_late and (hurried := solver.hurried()):
-        while not state.status.done:
-            state = advance(hurried, state, first_steps)
+    while progress.is_late and hasattr(solver, "hurried") and not state.status.done:
+        state = advance(solver.hurried(), state, first_steps)
     return state
 
 
@@ -181,6 +182,21 @@ def in_parallel(jobs: Sequence[Callable[[], Any]], progress: Progress) -> list[A
         except BaseException:
             progress.is_cancelled = True
             raise
+
+
+def in_rising_precision(
+    matrices: Iterable[Any],
+    attempt: Callable[[Any, Solution | None], Solution],
+    start: Solution | None,
+    progress: Progress,
+) -> Solution:
+    """Call `attempt(matrix, start)` on each, from the last answer, until rounding is not the obstacle."""
+    for matrix in matrices:
+        solution = attempt(matrix, start)
+        if is_traced(solution) or progress.is_late or not np.any(solution.hit_rounding):
+            break
+        start = solution if np.isfinite(solution.objective) else start
+    return solution
 
 
 def repeat(

@@ -7,9 +7,11 @@ import numpy as np
 from kernax._arrays import Array, bucket, cast, namespace, on_host, pad
 from kernax._compile import compiled
 from kernax.losses import JointLoss, Loss, MulticlassHinge, PiecewiseQuadratic, Softmax, Squared
+from kernax.matrices.cache import is_costly
+from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.source import Source
 from kernax.matrices.stored import store
-from kernax.solvers.driver import Settings, Solution, repeat
+from kernax.solvers.driver import Settings, Solution, in_rising_precision, repeat
 from kernax.solvers.dual import formulations
 from kernax.solvers.dual.batch import Outcome
 from kernax.solvers.dual.solver import DualSolver, Options
@@ -45,18 +47,23 @@ def solve_exact(
         return _solve_dual(source, loss, y, weights, C, settings, init)
     if isinstance(loss, JointLoss) and not isinstance(loss, MulticlassHinge | Softmax):
         raise ValueError(f"There is no exact solver for {type(loss).__name__}. Use solver='sgd'.")
-    matrix = source.matrix(source.widest_dtype)
-    matrix = matrix if source.is_traced else store(matrix, source.budget // 2)
-    xp = namespace(weights, C)
-    cost = xp.where(weights > 0, C, 0) * weights
-    if isinstance(loss, MulticlassHinge):
-        solution = solve_joint_hinge(matrix, y, cost, settings, init)
-        if not source.is_traced and np.isinf(C) and np.isinf(solution.gap):
-            raise InseparableError
-        return solution
-    if not source.is_traced and np.isinf(C):
+    is_hinge, is_hard = isinstance(loss, MulticlassHinge), not source.is_traced and np.isinf(C)
+    if is_hard and not is_hinge:
         raise ValueError(f"With C=inf, {type(loss).__name__} has no minimum to find. Use a finite C.")
-    return solve_newton(matrix, loss, y, cost, settings, init)
+    cost = namespace(weights, C).where(weights > 0, C, 0) * weights
+
+    def attempt(matrix: KernelMatrix, start: Solution | None) -> Solution:
+        # Newton's method reads every entry dozens of times, and the hinge only its support vectors'.
+        if not source.is_traced and (is_costly(matrix) or not is_hinge):
+            matrix = store(matrix, source.budget // 2)
+        if is_hinge:
+            return solve_joint_hinge(matrix, y, cost, settings, start)
+        return solve_newton(matrix, loss, y, cost, settings, start)
+
+    solution = in_rising_precision(source.matrices(settings.tol), attempt, init, settings.progress)
+    if is_hard and np.isinf(solution.gap):
+        raise InseparableError
+    return solution
 
 
 class _Attempt(NamedTuple):

@@ -110,11 +110,11 @@ def _assess(hessian: Hessian, y: Array, rhs: Array, x: Array, tol: Array) -> Sol
     weights, intercept = hessian.preconditioner.decode(x)
     coef, blur = basis.coefficients(weights), basis.blur(weights)
     misfit = jnp.where(cost > 0, y - basis.matrix.product(coef) - intercept, 0)
-    penalty = jnp.sum(weights * (weights + basis.overlap(weights)), 0) / 2 - blur
+    penalty, overlap = basis.penalty(weights)
     objective = penalty + jnp.sum(cost * misfit**2, 0) / 2
     # Sums of misfits round far less than the difference of two large sums would.
     pushed, total = sweep(basis, 0 * coef, lambda _, own: own, cost * misfit)
-    residual = hessian.preconditioner.encode(pushed - weights - basis.overlap(weights), total)
+    residual = hessian.preconditioner.encode(pushed - weights - overlap, total)
     gap = ratio(jnp.linalg.norm(residual, axis=0), jnp.linalg.norm(rhs, axis=0)).max()
     noise = rounding(basis.matrix.entry_error, coef) ** 2 * cost.sum(0) / 2
     is_coarse = (blur + noise > ALLOWED_BLUR * objective).any() & (basis.matrix.dtype == np.float32)

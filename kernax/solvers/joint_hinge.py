@@ -18,7 +18,7 @@ from kernax._arrays import Array, at, count_rows, on_host, pad, put, take
 from kernax._compile import as_one_function, compiled
 from kernax._pytree import PyTree
 from kernax.losses import MulticlassHinge
-from kernax.matrices.matrix import KernelMatrix, Selection
+from kernax.matrices.matrix import KernelMatrix, Selection, rounding
 from kernax.solvers.driver import Settings, Solution, Status, repeat, run
 from kernax.solvers.dual.problem import has_no_margin
 from kernax.solvers.dual.smo import STEPS_BETWEEN_CHECKS, argmax, lane_argmax
@@ -66,27 +66,31 @@ class JointHinge(PyTree):
         rows, is_real = take(self.matrix.rows.index, positions), (positions < len(violations))[:, None]
         old, target = take(state.coef, positions), jnp.maximum(violations.max() / 4, state.tol / 2)
         upper = jnp.where(is_real, take(self.upper, positions), old)
-        block = self.matrix.block(rows, rows) + self.constant
+        block = self.matrix.block(rows, rows).astype(old.dtype) + self.constant
         new, n_moves = as_one_function(_improve, block, upper.T, old.T, take(residual, positions).T, target)
-        values = state.values + self.matrix.product(new.T - old, columns=Selection(rows, len(rows)))
+        moved = Selection.where((old != new.T).any(1), len(rows))
+        change = (new.T - old)[moved.index]
+        values = state.values + self.matrix.product(change, columns=Selection(rows[moved.index], moved.size))
         state = state._replace(coef=state.coef.at[positions].set(new.T), values=values, working_set=positions)
 
         _, violations, drift = self.measure(state)
         gap = jnp.maximum(violations.max(), jnp.abs(drift).max())
         is_due = violations.max() <= jnp.abs(drift).max()
         n_iter = state.status.n_iter + jnp.maximum(n_moves, len(rows))
-        done = ~(gap > state.tol) | (n_iter >= self.max_iter) | self.is_inseparable(state)
+        is_close = ~(gap > jnp.maximum(state.tol, self.noise(state)))
+        done = is_close | (n_iter >= self.max_iter) | self.is_inseparable(state)
         return state._replace(
             intercept=state.intercept + (is_due & ~done) * drift, status=Status(gap, n_iter, done)
         )
+
+    def noise(self, state: JointState) -> Array:
+        """The violation that rounding alone can cause."""
+        return rounding(self.matrix.entry_error, state.coef).max()
 
     def is_inseparable(self, state: JointState) -> Array:
         size = self.matrix.diagonal(self.matrix.rows.index[:72]).mean()
         is_thin = has_no_margin(jnp.sum(state.coef * state.values), jnp.sum(state.coef * self.y), size)
         return jnp.isinf(self.cost).any() & is_thin
-
-    def hurried(self) -> None:
-        return None
 
     def _choose(self, state: JointState, violations: Array) -> Array:
         """Half the last set, rows on the margin first, and the worst violators."""
@@ -154,7 +158,8 @@ def solve_joint_hinge(
     end = on_host(state)
     gap, n_iter, _ = end.status
     intercept = end.intercept + on_host(constant) * end.coef.sum(0)
-    return Solution(end.coef[: len(y)], intercept, end.objective, gap, n_iter, gap <= tol, False)
+    coef, is_stuck = end.coef[: len(y)], ~(gap <= tol) & (n_iter < max_iter)
+    return Solution(coef, intercept, end.objective, gap, n_iter, gap <= tol, is_stuck)
 
 
 @compiled()
@@ -183,10 +188,11 @@ def _check(solver: JointHinge, state: JointState, tol: Array) -> JointState:
     penalty = jnp.sum(state.coef * state.values) / 2
     losses = MulticlassHinge().value(solver.y, solver.y - residual)
     objective = penalty + jnp.sum(jnp.where(jnp.isinf(solver.cost), 0, solver.cost)[:, 0] * losses)
-    violation = jnp.maximum(violations.max(), jnp.abs(drift).max())
+    noise = solver.noise(state)
+    violation = jnp.maximum(jnp.maximum(violations.max(), jnp.abs(drift).max()), noise)
     duality_gap = 1 - (jnp.sum(state.coef * (solver.y - state.intercept)) - penalty) / objective
     gap = jnp.where(jnp.isinf(solver.cost).any(), violation, jnp.maximum(violation, duality_gap))
     gap = jnp.where(solver.is_inseparable(state), jnp.inf, gap)
-    done = ~(gap > tol) | (state.status.n_iter >= solver.max_iter) | jnp.isinf(gap)
+    done = ~(gap > tol) | (state.status.n_iter >= solver.max_iter) | jnp.isinf(gap) | (noise >= state.tol)
     tighter = jnp.where(violation <= state.tol, state.tol / 4, state.tol)
     return state._replace(tol=tighter, objective=objective, status=Status(gap, state.status.n_iter, done))

@@ -8,7 +8,7 @@ from jax import lax
 
 from kernax._arrays import Array, tile_length
 from kernax.matrices.matrix import KernelMatrix
-from kernax.solvers.factor import small_inverse_cholesky
+from kernax.solvers.cholesky import small_inverse_cholesky
 
 
 class LowRank(NamedTuple):

@@ -14,7 +14,7 @@ from kernax._arrays import Array, count_rows, on_host, pad
 from kernax._compile import compiled
 from kernax._pytree import PyTree
 from kernax.losses import Loss
-from kernax.matrices.matrix import KernelMatrix
+from kernax.matrices.matrix import KernelMatrix, rounding
 from kernax.solvers.cg import ConjugateGradients, ratio
 from kernax.solvers.driver import Settings, Solution, repeat, run
 from kernax.solvers.factor import Inverse, apply, apply_transpose, shifted_inverse
@@ -55,13 +55,16 @@ class System(PyTree):
 class LowRankInverse(PyTree):
     """The inverse of `System` with factorᵀ·factor for its matrix, by Woodbury's formula."""
 
-    factor: Array
+    factor: Any
+    """Like `System`'s matrix, it is left out of a program's results."""
+    lengths: Array
+    """What to multiply its rows by."""
     root: Root
     inner: Inverse
 
     def __call__(self, x: Array) -> Array:
-        moments = apply(self.factor, self.root(x))
-        solved = self.inner(moments.reshape(-1, 1)).reshape(moments.shape)
+        moments = self.lengths * apply(self.factor, self.root(x))
+        solved = self.lengths * self.inner(moments.reshape(-1, 1)).reshape(moments.shape)
         return x - self.root.transposed(apply_transpose(self.factor, solved))
 
 
@@ -71,7 +74,7 @@ class Iterate(NamedTuple):
     objective: Array
     gap: Array
     gain: Array
-    """What the last step took off the objective."""
+    """What the last step took off the objective, or 0 if there is no more to gain."""
     n_iter: Array
 
 
@@ -106,12 +109,15 @@ def solve_newton(
 
     def advance(iterate: Iterate) -> Iterate:
         iterate, values, shortfall, rhs, solver = _linearize(problem, factor, iterate, tol)
-        solver = solver.replace(system=solver.system.replace(matrix=matrix))
+        solver = solver.replace(
+            system=solver.system.replace(matrix=matrix),
+            preconditioner=solver.preconditioner.replace(factor=factor),
+        )
         x = run(solver, solver.start(on_host(rhs)), settings.progress).solution
-        return on_host(_line_search(problem, iterate, values, shortfall, solver.system, x, tol))
+        return on_host(_line_search(problem, iterate, values, shortfall, solver.system, x))
 
     def is_done(iterate: Iterate) -> Array:
-        return (iterate.gap <= tol) | (iterate.n_iter >= max_iter) | ~(iterate.gain > 0)
+        return (iterate.n_iter >= max_iter) | ~(iterate.gain > 0)
 
     end = repeat(
         advance,
@@ -120,15 +126,34 @@ def solve_newton(
         settings.progress,
         problem,
     )
+    is_stuck = ~(end.gap <= tol) & (end.n_iter < max_iter)
     return Solution(
-        end.coef[: len(y)], end.intercept, end.objective, end.gap, end.n_iter, end.gap <= tol, False
+        end.coef[: len(y)], end.intercept, end.objective, end.gap, end.n_iter, end.gap <= tol, is_stuck
     )
 
 
 @compiled("rank")
 def _factor(matrix: KernelMatrix, cost: Array, rank: int) -> Array:
-    scale = jnp.sqrt(cost[:, 0])
-    return ratio(pivoted_cholesky(matrix, scale, rank, negligible=1.0).factor, scale)
+    """The last row is for the intercept."""
+    scale = jnp.sqrt(cost[:, 0]).astype(matrix.dtype)
+    factor = ratio(pivoted_cholesky(matrix, scale, rank, negligible=1.0).factor, scale)
+    return jnp.vstack([factor, jnp.ones_like(scale)])
+
+
+def _invert(factor: Array, root: Root, constant: Array) -> LowRankInverse:
+    scale, v = (part.astype(factor.dtype) for part in (root.scale, root.v))
+    n_columns = v.shape[1]
+    separate = jax.lax.map(lambda column: (factor * column**2) @ factor.T, scale.T)
+    # Rounding must not make the difference of the two parts indefinite.
+    separate *= 1 + 8 * jnp.finfo(factor.dtype).eps * jnp.eye(len(factor), dtype=factor.dtype)
+    inner = jnp.einsum("cab,cd->acbd", separate, jnp.eye(n_columns)).reshape(len(factor) * n_columns, -1)
+    if n_columns > 1:
+        coupled = (factor[:, None] * (scale * v).T).reshape(-1, len(v))
+        inner -= coupled @ coupled.T
+    lengths = jnp.ones((len(factor), 1), constant.dtype).at[-1].set(jnp.sqrt(constant))
+    each = jnp.repeat(lengths, n_columns)
+    inverse = shifted_inverse(each[:, None] * inner * each, 1.0, spectral=False)
+    return LowRankInverse(None, lengths, root, inverse)
 
 
 @compiled()
@@ -146,28 +171,28 @@ def _linearize(
         ratio(forces.sum(0) ** 2, stiffness)
     )
     gap = jnp.sqrt(jnp.where(excess == 0, 0, excess / 2 / objective))
+    # Rounding in the scores adds this much to the gap, and no step can remove it.
+    magnified = stiffness + jnp.abs(matrix.diagonal(matrix.rows.index)) @ root.scale**4
+    noise = jnp.sqrt(ratio(rounding(matrix.entry_error, coef) ** 2 @ magnified, 2 * objective))
 
     constant = problem.fit_intercept * ratio(1e3, stiffness.mean())
-    factor = jnp.vstack([factor, jnp.full_like(factor[:1], jnp.sqrt(constant))])
-    separate = jnp.einsum(
-        "cab,cd->acbd", jax.lax.map(lambda s: (factor * s**2) @ factor.T, root.scale.T), jnp.eye(v.shape[1])
-    )
-    coupled = (factor[:, None] * (root.scale * v).T).reshape(-1, len(v))
-    inner = separate.reshape(len(coupled), -1) - (coupled @ coupled.T if v.shape[1] > 1 else 0)
-    preconditioner = LowRankInverse(factor, root, shifted_inverse(inner, jnp.ones(1), spectral=False))
     # A residual ρ costs the step at most ½‖ρ‖² of its gain. All columns form one system.
     reference = jnp.sqrt(jnp.minimum(jnp.minimum(objective, excess), iterate.gain))
-    limit = jnp.where(gap <= tol, 1, 1000)
+    is_over = gap <= jnp.maximum(tol, noise)
+    limit = jnp.where(is_over, 1, 1000)
     solver = ConjugateGradients(
-        System(None, root, constant), preconditioner, reference, 1e-3, limit, is_joint=True
+        System(None, root, constant), _invert(factor, root, constant), reference, 1e-3, limit, is_joint=True
     )
     rhs = root.transposed(pushed + constant * forces.sum(0))
-    return iterate._replace(objective=objective, gap=gap), values, shortfall, rhs, solver
+    iterate = iterate._replace(
+        objective=objective, gap=jnp.maximum(gap, noise), gain=jnp.where(is_over, 0, iterate.gain)
+    )
+    return iterate, values, shortfall, rhs, solver
 
 
 @compiled()
 def _line_search(
-    problem: Problem, iterate: Iterate, values: Array, shortfall: Array, system: System, x: Array, tol: Array
+    problem: Problem, iterate: Iterate, values: Array, shortfall: Array, system: System, x: Array
 ) -> Iterate:
     change = shortfall - system.root(x)
     moves = (change, problem.matrix.product(change), system.constant * (iterate.coef + change).sum(0))
@@ -182,7 +207,7 @@ def _line_search(
     )
     # Near the optimum the gain is lost in rounding, and the full step is the one to trust.
     noise = 16 * jnp.finfo(x.dtype).eps * iterate.objective
-    best = jnp.where(iterate.gap <= tol, -1, jnp.argmax(objectives <= objectives.min() + noise))
+    best = jnp.where(iterate.gain == 0, -1, jnp.argmax(objectives <= objectives.min() + noise))
     coef, _, intercept = at_length(lengths[best])
     gain = jnp.where(lengths[best] > 0, jnp.maximum(iterate.objective - objectives[best], noise), 0)
     return Iterate(coef, intercept, objectives[best], iterate.gap, gain, iterate.n_iter + 1)

@@ -11,7 +11,8 @@ from kernax._compile import compiled
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.products import product
 from kernax.matrices.source import Source
-from kernax.solvers.factor import Arrow, inverse_cholesky
+from kernax.solvers.cholesky import inverse_cholesky
+from kernax.solvers.factor import Arrow
 
 
 class Whitening(NamedTuple):

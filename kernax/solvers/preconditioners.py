@@ -8,7 +8,8 @@ from kernax._arrays import Array, fixed_noise
 from kernax._pytree import PyTree
 from kernax.matrices.matrix import KernelMatrix
 from kernax.solvers.cg import ratio
-from kernax.solvers.factor import Arrow, apply, apply_transpose, inverse_cholesky
+from kernax.solvers.cholesky import inverse_cholesky
+from kernax.solvers.factor import Arrow, apply, apply_transpose
 from kernax.solvers.low_rank import pivoted_cholesky
 
 # Enough random projections to estimate a row's leverage to within about 40%.

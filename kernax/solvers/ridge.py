@@ -18,8 +18,9 @@ from kernax.matrices.products import product
 from kernax.matrices.source import Source
 from kernax.matrices.stored import store, stored_bytes
 from kernax.solvers.cg import ConjugateGradients, ratio
+from kernax.solvers.cholesky import Cholesky
 from kernax.solvers.driver import Progress, Settings, Solution, run
-from kernax.solvers.factor import Inverse, apply, apply_transpose, shifted_inverse
+from kernax.solvers.factor import Inverse, PseudoInverse, apply, apply_transpose, shifted_inverse
 from kernax.solvers.low_rank import pivoted_cholesky
 
 # Up to here, factoring the whole matrix is as quick as iterating.
@@ -79,11 +80,7 @@ class Woodbury(PyTree):
 def precondition(system: RidgeSystem, method: Method, rank: int, many_alphas: bool) -> Inverse | Woodbury:
     matrix = system.matrix
     if method is not Method.LOW_RANK:
-        whole = system.scale * matrix.strip(matrix.rows.index) * system.scale.T
-        whole = system.project(system.project(whole).T)
-        # Any value along the projected-out direction will do, but not zero.
-        whole += jnp.diag(whole).max() * system.constant * system.constant.T
-        return shifted_inverse(whole, system.alpha, method is Method.SPECTRAL, matrix.n_rows)
+        return _invert_whole(system, method)
     factor = pivoted_cholesky(matrix, system.scale[:, 0], rank, system.alpha.min() / 2).factor
     factor -= (factor @ system.constant.astype(factor.dtype)) * system.constant.T.astype(factor.dtype)
     inner = (factor @ factor.T).astype(system.scale.dtype)
@@ -91,6 +88,26 @@ def precondition(system: RidgeSystem, method: Method, rank: int, many_alphas: bo
     shift = jnp.maximum(system.alpha, 4 * jnp.finfo(factor.dtype).eps * jnp.diag(inner).max())
     shift = jnp.where(shift > 0, shift, 1)
     return Woodbury(factor, shifted_inverse(inner, shift, many_alphas), shift)
+
+
+def _invert_whole(system: RidgeSystem, method: Method) -> Inverse:
+    matrix, index = system.matrix, system.matrix.rows.index
+    scale, constant = system.scale[:, 0], system.constant[:, 0]
+    # Projecting changes SKS by rank two. Any value along the projected-out direction will do, but not zero.
+    image = scale * matrix.product(system.scale * system.constant)[:, 0]
+    change = image - (constant @ image + jnp.abs(scale**2 * matrix.diagonal(index)).max()) / 2 * constant
+
+    def block(rows: Array, columns: Array) -> Array:
+        values = scale[rows, None] * matrix.block(index[rows], index[columns]) * scale[columns]
+        return values - constant[rows, None] * change[columns] - change[rows, None] * constant[columns]
+
+    if method is Method.SPECTRAL:
+        return PseudoInverse.of(block(*[jnp.arange(len(index))] * 2), system.alpha)
+    return Cholesky.from_blocks(
+        lambda rows, columns: block(rows, columns) + system.alpha * (rows[:, None] == columns),
+        len(index),
+        matrix.n_rows,
+    )
 
 
 def low_rank_size(matrix: KernelMatrix, budget: int) -> int:
@@ -170,13 +187,16 @@ def _refine(
     fitted = on_host(product(precise, coef)) if source.is_traced or coef.any() else 0 * y
     residual, *_ = on_host(_assess(system, y, coef, fitted, reference))
     n_iter, gap = 0, np.inf
-    for _ in range(MAX_REFINEMENTS):
+    for turn in range(MAX_REFINEMENTS):
         # float32 cannot take a residual down by much more than this in one go.
         aim = tol / 2 if precise is fast else max(0.8 * tol, 2e-4 * min(gap, 1))
-        solver = ConjugateGradients(system, preconditioner, reference, aim, max_iter - n_iter)
-        state = on_host(run(solver, solver.start(residual), progress))
-        change = system.scale * system.project(state.solution)
-        coef, n_iter, last_gap = coef + change, n_iter + state.status.n_iter, gap
+        if isinstance(preconditioner, Cholesky) and not (turn or source.is_traced):
+            x, n_steps = on_host(_apply(preconditioner, residual)), 1
+        else:
+            solver = ConjugateGradients(system, preconditioner, reference, aim, max_iter - n_iter)
+            x, *_, (_, n_steps, _) = on_host(run(solver, solver.start(residual), progress))
+        change = system.scale * system.project(x)
+        coef, n_iter, last_gap = coef + change, n_iter + n_steps, gap
         noise = rounding(fast.entry_error, change) * xp.linalg.norm(system.scale)
         if precise is not fast and np.all(noise < tol * reference):
             fitted = fitted + on_host(product(fast, change))
@@ -186,6 +206,11 @@ def _refine(
         if source.is_traced or progress.is_late or gap <= tol or n_iter >= max_iter or not gap < last_gap / 2:
             break
     return Solution(coef, intercept, objective, gap, n_iter, gap <= tol, False)
+
+
+@compiled()
+def _apply(inverse: Inverse, V: Array) -> Array:
+    return inverse(V)
 
 
 @compiled()

@@ -83,12 +83,8 @@ class Risk(PyTree):
             else self._gradient(function, memory, mean)
         )
         scores = values + function.intercept
-        blur = basis.blur(function.weights)
-        overlap = basis.overlap(function.weights)
-        losses = self.loss.per_problem(self.y, scores)
-        penalty = pool(
-            (basis.squared_norm(function.weights, values) + jnp.sum(function.weights * overlap, 0)) / 2 - blur
-        )
+        penalties, overlap = basis.penalty(function.weights, values)
+        penalty, losses = pool(penalties), self.loss.per_problem(self.y, scores)
         objective = penalty + jnp.sum(self.cost * losses, axis=0)
 
         # The objective exceeds its lower bound by how far the tangents are from touching the loss,
@@ -100,7 +96,9 @@ class Risk(PyTree):
         error = rounding(basis.matrix.entry_error, basis.coefficients(function.weights))
         error += jnp.finfo(scores.dtype).eps * jnp.abs(function.intercept)
         # Without jitter the optimum is lower by at least the blur; three times that covered every trial.
-        imprecision = pool(3 * blur + error * jnp.linalg.norm(self.cost * pull, axis=0))
+        imprecision = pool(
+            3 * basis.blur(function.weights) + error * jnp.linalg.norm(self.cost * pull, axis=0)
+        )
 
         gap = jnp.maximum(slack + imbalance + imprecision, 0)
         # Outliers add a large loss that no model can remove. Counting it would excuse a poor fit elsewhere.

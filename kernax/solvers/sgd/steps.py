@@ -87,9 +87,6 @@ class Round(PyTree):
         state = lax.fori_loop(first, last, lambda turn, state: self._learn_from(state, order[turn]), state)
         return lax.cond(state.n_steps % self.n_batches == 0, self._end_epoch, lambda state: state, state)
 
-    def hurried(self) -> None:
-        return None
-
     def _batch(self, number: Array) -> tuple[Array, Array]:
         """One of the equal runs of rows: as positions, with padding out of range, and as real rows."""
         n_rows, offsets = self.risk.basis.matrix.n_rows, jnp.arange(self.batch_length, dtype=jnp.int32)

@@ -15,12 +15,14 @@ import numpy as np
 import optax
 from jax import lax
 
-from kernax._arrays import Array, count_rows, on_host, pad, tile_length
+from kernax._arrays import Array, on_host, pad, tile_length
 from kernax._compile import compiled
 from kernax._hardware import Hardware, using
 from kernax._pytree import PyTree, static
 from kernax.losses.base import Loss, Tangent
+from kernax.matrices.buffers import build_matrix
 from kernax.matrices.matrix import KernelMatrix, rounding
+from kernax.matrices.source import Source
 from kernax.solvers.bases import Basis
 from kernax.solvers.cg import ratio
 from kernax.solvers.driver import Settings, Solution, Status, drive
@@ -47,11 +49,13 @@ class Chunk(NamedTuple):
     cost: Array
 
     @classmethod
-    def of(cls, matrix: KernelMatrix, y: Array, cost: Array) -> "Chunk":
-        length = count_rows(matrix.X)
-        return cls(
-            matrix, *jax.device_put((y.take(np.arange(length), 0, mode="clip"), pad(cost, length)[:, None]))
+    def of(cls, source: Source, y: Array, cost: Array, like: KernelMatrix, length: int) -> "Chunk":
+        """The source's rows in a buffer of `length`, against the centres of `like`."""
+        matrix = build_matrix(
+            like.kernel, source.rows, source.index, like.Z, like.n_columns, source.origin, like.dtype, length
         )
+        y = np.asarray(y).reshape(source.size, -1).take(np.arange(length), 0, mode="clip")
+        return cls(matrix, *jax.device_put((y, pad(cost, length)[:, None])))
 
 
 class Learning(NamedTuple):
@@ -163,7 +167,7 @@ class Learner(PyTree):
         """The function's coefficients, and for each problem its penalty and what rounding adds to that."""
         basis, weights = self.basis, function.weights
         coef, blur = basis.coefficients(weights), basis.blur(weights)
-        penalty = jnp.sum(weights * (weights + basis.overlap(weights)), 0) / 2 - blur
+        penalty, _ = basis.penalty(weights)
         noise = self.total_cost * self.level / LEAST_LEVEL * rounding(basis.matrix.entry_error, coef) ** 2 / 2
         return coef, self.loss.pool(penalty), self.loss.pool(3 * blur + noise)
 

@@ -1,0 +1,134 @@
+"""Cholesky's factorisation in square tiles.
+
+Tiles skip the padding and the upper half, put the work on XLA's fast products, and keep large matrices
+from LAPACK, which has crashed on them. A GPU has its own library for this, and takes one tile.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from kernax._arrays import Array, at, pad, put
+from kernax._hardware import Hardware
+
+
+def small_inverse_cholesky(A: Array) -> Array:
+    """L⁻¹ where A = LLᵀ, or NaN if A is not positive definite."""
+    lower = lax.linalg.cholesky(A, symmetrize_input=False)
+    return solve_triangular(lower, jnp.eye(len(A), dtype=A.dtype), lower=True)
+
+
+def _side(length: int) -> int:
+    # LAPACK is slow on large diagonal tiles, and XLA on the products of small ones.
+    n_rows = 1 if Hardware.current().is_gpu else -(-length // (288 if length <= 2304 else 576))
+    return length if n_rows == 1 else -(-length // (16 * n_rows)) * 16
+
+
+def _place(i: Array, j: Array) -> Array:
+    return i * (i + 1) // 2 + j
+
+
+class Cholesky(NamedTuple):
+    """A = LLᵀ, with NaN if A is not positive definite. Calling it solves A·x = V."""
+
+    tiles: Array
+    """L's tiles on and below the diagonal, row by row. Those on it are held as their inverses."""
+    n_in_use: Array
+    """The rows of tiles that are not all padding."""
+
+    @classmethod
+    def of(cls, A: Array, size: Array | None = None) -> "Cholesky":
+        """The rows and columns past `size` are padding, and count as the identity's."""
+        padded = jnp.pad(A, (0, -len(A) % _side(len(A))))
+
+        def block(rows: Array, columns: Array) -> Array:
+            return lax.dynamic_slice(padded, (rows[0], columns[0]), (len(rows), len(columns)))
+
+        return cls.from_blocks(block, len(A), size)
+
+    @classmethod
+    def from_blocks(
+        cls, block: Callable[[Array, Array], Array], length: int, size: Array | None = None
+    ) -> "Cholesky":
+        """Like `of`, for a matrix that `block` gives on runs of rows and columns."""
+        size, side = length if size is None else size, _side(length)
+        n_rows = -(-length // side)
+
+        def given(i: Array, j: Array) -> Array:
+            rows, columns = (number * side + jnp.arange(side) for number in (i, j))
+            values = block(jnp.minimum(rows, length - 1), jnp.minimum(columns, length - 1))
+            return jnp.where((rows < size)[:, None] & (columns < size), values, rows[:, None] == columns)
+
+        if n_rows == 1:
+            return cls(small_inverse_cholesky(given(0, 0))[None], 1)
+
+        def add_row(i: Array, tiles: Array) -> Array:
+            def add_tile(j: Array, tiles: Array) -> Array:
+                rest = lax.fori_loop(
+                    0, j, lambda k, S: S - at(tiles, _place(i, k)) @ at(tiles, _place(j, k)).T, given(i, j)
+                )
+                tile = lax.cond(
+                    i == j,
+                    lambda rest, _: small_inverse_cholesky(rest),
+                    lambda rest, corner: rest @ corner.T,
+                    rest,
+                    at(tiles, _place(j, j)),
+                )
+                return put(tiles, _place(i, j), tile)
+
+            return lax.fori_loop(0, i + 1, add_tile, tiles)
+
+        n_in_use = (size + side - 1) // side
+        empty = jnp.zeros((_place(n_rows, 0), side, side), given(0, 0).dtype)
+        return cls(lax.fori_loop(0, n_in_use, add_row, empty), n_in_use)
+
+    def __call__(self, V: Array) -> Array:
+        side = self.tiles.shape[1]
+        parts = pad(V.astype(self.tiles.dtype), -(-len(V) // side) * side).reshape(-1, side, V.shape[1])
+        if len(self.tiles) == 1:
+            return ((self.tiles[0] @ parts[0]).T @ self.tiles[0]).T.astype(V.dtype)
+
+        def forward(i: Array, parts: Array) -> Array:
+            rest = lax.fori_loop(0, i, lambda j, S: S - self.tile(i, j) @ at(parts, j), at(parts, i))
+            return put(parts, i, self.tile(i, i) @ rest)
+
+        def backward(turn: Array, parts: Array) -> Array:
+            i = self.n_in_use - 1 - turn
+            rest = lax.fori_loop(
+                i + 1, self.n_in_use, lambda j, S: S - at(parts, j) @ self.tile(j, i), at(parts, i)
+            )
+            return put(parts, i, rest @ self.tile(i, i))
+
+        # The way back works on Vᵀ, which spares XLA from transposing each tile.
+        halfway = lax.fori_loop(0, self.n_in_use, forward, parts).mT
+        solved = lax.fori_loop(0, self.n_in_use, backward, halfway).mT
+        return solved.reshape(-1, V.shape[1])[: len(V)].astype(V.dtype)
+
+    def tile(self, i: Array, j: Array) -> Array:
+        return at(self.tiles, _place(i, j))
+
+
+def inverse_cholesky(A: Array, size: Array | None = None) -> Array:
+    """L⁻¹ as one array, for the L of `Cholesky.of`."""
+    factor = Cholesky.of(A, size)
+    if len(factor.tiles) == 1:
+        return factor.tiles[0]
+    side = factor.tiles.shape[1]
+
+    def add_row(i: Array, inverse: Array) -> Array:
+        corner = factor.tile(i, i)
+
+        def add_tile(j: Array, inverse: Array) -> Array:
+            def subtract(k: Array, S: Array) -> Array:
+                return S - factor.tile(i, k) @ lax.dynamic_slice(inverse, (k * side, j * side), (side, side))
+
+            total = lax.fori_loop(j, i, subtract, jnp.zeros_like(corner))
+            return lax.dynamic_update_slice(inverse, corner @ total, (i * side, j * side))
+
+        return lax.dynamic_update_slice(lax.fori_loop(0, i, add_tile, inverse), corner, (i * side, i * side))
+
+    identity = jnp.eye(-(-len(A) // side) * side, dtype=A.dtype)
+    return lax.fori_loop(0, factor.n_in_use, add_row, identity)[: len(A), : len(A)]
