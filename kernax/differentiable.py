@@ -13,6 +13,7 @@ import optax
 from kernax._arrays import Array, cast, is_float, namespace, on_host, take
 from kernax._compile import is_traced
 from kernax._hardware import Hardware, using
+from kernax._pytree import PyTree, static
 from kernax.arguments import Arguments, warm_start
 from kernax.growth import train
 from kernax.implicit.gradients import pull_back
@@ -44,6 +45,13 @@ class Found(NamedTuple):
     n_iter: Array
 
 
+class Trail(PyTree):
+    """What the gradient needs to know of a fit, besides its result."""
+
+    dual: Array
+    is_exact: bool = static()
+
+
 class DifferentiableFit(NamedTuple):
     """Everything about a fit that is never traced."""
 
@@ -68,13 +76,13 @@ class DifferentiableFit(NamedTuple):
             return structure.unflatten([values.get(place, leaf) for place, leaf in enumerate(leaves)])
 
         def forward(values: dict[int, Array]) -> tuple[Found, Any]:
-            found, dual = self.solve(whole(values))
-            return found, (values, found, dual)
+            found, trail = self.solve(whole(values))
+            return found, (values, found, trail)
 
         def backward(kept: Any, cotangent: Found) -> tuple[dict[int, Array]]:
-            values, found, dual = kept
+            values, found, trail = kept
             gradients = structure.flatten_up_to(
-                self.derive(whole(values), found, dual, cotangent, wants_rows)
+                self.derive(whole(values), found, trail, cotangent, wants_rows)
             )
             return ({place: _like(value, gradients[place]) for place, value in values.items()},)
 
@@ -88,7 +96,7 @@ class DifferentiableFit(NamedTuple):
         with contextlib.nullcontext() if traced else jax.enable_x64(True), using(hardware):
             yield arguments.to_task(self.budget, self.options.solver == "sgd", traced)
 
-    def solve(self, arguments: Arguments) -> tuple[Found, Array]:
+    def solve(self, arguments: Arguments) -> tuple[Found, Trail]:
         solver, fit_intercept, n_centers, max_centers, max_iter, optimizer = self.options
         if (self.max_time or self.checkpoint) and is_traced(arguments):
             raise ValueError("max_time and checkpoint need Python, so they cannot be used under jit or vmap.")
@@ -112,16 +120,16 @@ class DifferentiableFit(NamedTuple):
         found = cast(
             Found(coef, weight_vectors, task.centers, *map(namespace(ending).asarray, ending)), dtype
         )
-        return found, cast(solution.dual, dtype)
+        return found, Trail(cast(solution.dual, dtype), bool(solution.exact_solver))
 
     def derive(
-        self, arguments: Arguments, found: Found, dual: Array, cotangent: Found, wants_rows: bool
+        self, arguments: Arguments, found: Found, trail: Trail, cotangent: Found, wants_rows: bool
     ) -> Arguments:
         dtype, hardware = float_dtype(arguments.kernel, arguments.X), self.hardware.local
         if len(self.hardware.devices) > 1:
             arguments = on_host(arguments._replace(key=None))._replace(key=arguments.key)
         with self._task(arguments, hardware, cotangent, found) as task:
-            task, is_exact = task._replace(centers=on_host(found.centers)), self.options.solver == "exact"
+            task, is_exact = task._replace(centers=on_host(found.centers)), trail.is_exact
 
             def for_task(numbers: Found) -> Cotangent:
                 coef = on_host(numbers.weight_vectors.T if task.is_linear else numbers.coef)
@@ -130,7 +138,7 @@ class DifferentiableFit(NamedTuple):
                     Cotangent(coef, *on_host((numbers.intercept, numbers.objective))), task.weights.dtype
                 )
 
-            solution = Solution.guess(*for_task(found)[:2], cast(on_host(dual), task.weights.dtype))
+            solution = Solution.guess(*for_task(found)[:2], cast(on_host(trail.dual), task.weights.dtype))
             gradients = pull_back(
                 task, solution, for_task(cotangent), is_exact, self.options.fit_intercept, dtype, wants_rows
             )

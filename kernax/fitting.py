@@ -94,7 +94,7 @@ def fit(
         centers = None if centers is None else as_rows(centers)
         budget = budget_in_bytes(memory_budget)
     if init is not None and centers is None and n_centers == "auto" and type(kernel) is not Linear:
-        n_centers, centers = "all", None if len(init.coef) == count_rows(X) else init.centers
+        centers = None if len(init.coef) == count_rows(X) else init.centers
     y, sample_weight = (None if part is None else home(part).asarray(part) for part in (y, sample_weight))
     arguments = Arguments(kernel, loss, X, centers, y, sample_weight, C, key, init, tol)
     options = Options(solver, fit_intercept, n_centers, max_centers, max_iter, optimizer)

@@ -26,8 +26,10 @@ GROWTH = 4
 MOST_HELD_OUT = 20000
 # Growth ends when it lowers the held-out loss by less than this share.
 WORTHWHILE = 0.01
-# Stochastic steps on m centres cost about as much as the exact solver does on this many times m rows.
-EXACT_ROWS_PER_CENTER = 16
+# Stochastic steps on m centres cost about as much as the dual solver with this many times m support vectors.
+SUPPORT_PER_CENTER = 6
+# Up to this many rows, the dual solver is usually done before the first two sizes would be.
+EXACT_ROWS = 65536
 
 
 class Fitted(NamedTuple):
@@ -53,17 +55,18 @@ def check_n_centers(n_centers: int | str, max_centers: int | None) -> None:
 def _settle_centers(
     task: Task, solver: str, n_centers: int | str, max_centers: int | None
 ) -> tuple[Task, str | None]:
-    """The task with its centres, and what decided their number. That is None if they have yet to be grown."""
+    """The task with its centres, and what decided their number. That is None if the choice is still open."""
     source = task.source
     if task.centers is not None:
         return task, "centers"
     is_exact = solver == "exact" or (not source.is_traced and np.isinf(task.C))
+    most = min(max_centers or source.size, source.size)
     if not isinstance(n_centers, str):
         count, limit = n_centers, "n_centers"
     elif n_centers == "all" or task.is_linear or (type(source.kernel) is Linear and not task.is_streamed):
         count, limit = source.size, "all rows"
-    elif is_exact or source.is_traced or source.size <= FEW_ROWS:
-        count, limit = min(max_centers or source.size, source.size if is_exact else FEW_ROWS), "max_centers"
+    elif is_exact or source.is_traced or most < source.size <= FEW_ROWS:
+        count, limit = most if is_exact else min(most, FEW_ROWS), "max_centers"
     else:
         return task, None
     if count >= source.size:
@@ -80,39 +83,46 @@ def train(
     max_centers: int | None,
     warm_start: Callable[[Task], Solution | None],
 ) -> Fitted:
-    """Choose the centres and fit. `warm_start` gives a starting point once the centres are known."""
+    """Choose the centres and fit. `warm_start` gives a starting point for a task, if it has one."""
     task, limit = _settle_centers(task, solver, n_centers, max_centers)
-    if limit is None:
-        return _grow(task, settings, optimizer, max_centers)
-    return Fitted(task, solve(task, solver, settings, optimizer, warm_start(task)), limit)
+    start, n_rows = warm_start(task), task.source.size
+    if limit is not None:
+        return Fitted(task, solve(task, solver, settings, optimizer, start), limit)
+    all_rows = _AllRows(task, settings, optimizer, max_centers)
+    if all_rows.is_allowed and (start or n_rows <= max(FEW_ROWS, EXACT_ROWS / all_rows.effort)):
+        return all_rows.fit(start)
+    return _grow(all_rows)
 
 
-def _grow(
-    task: Task, settings: Settings, optimizer: optax.GradientTransformation | None, max_centers: int | None
-) -> Fitted:
+class _AllRows(NamedTuple):
+    """The alternative to growing: every row a centre, by the exact solver if that may take over."""
+
+    task: Task
+    settings: Settings
+    optimizer: optax.GradientTransformation | None
+    max_centers: int | None
+
+    @property
+    def is_allowed(self) -> bool:
+        return not self.task.is_streamed and (self.max_centers or np.inf) >= self.task.source.size
+
+    @property
+    def effort(self) -> float:
+        """What a support vector costs the exact solver, against one in the dual of a single target."""
+        if self.optimizer or not has_exact_finish(self.task, self.settings):
+            return np.inf
+        return self.task.y.shape[1] ** 0.5 if isinstance(self.task.loss, PiecewiseQuadratic) else 3
+
+    def fit(self, start: Solution | None) -> Fitted:
+        if self.effort < np.inf:
+            return Fitted(self.task, finish_exactly(self.task, self.settings, start), "all rows")
+        return Fitted(self.task, solve(self.task, "sgd", self.settings, self.optimizer, start), "all rows")
+
+
+def _grow(all_rows: _AllRows) -> Fitted:
+    task, settings, optimizer, max_centers = all_rows
     source, n_rows = task.source, task.source.size
     most, limit = _most_centers(task, max_centers)
-    is_quick = (
-        isinstance(task.loss, PiecewiseQuadratic) and not optimizer and has_exact_finish(task, settings)
-    )
-
-    def is_time_for_all_rows(count: int) -> bool:
-        if task.is_streamed or (max_centers or n_rows) < n_rows:
-            return False
-        is_exact_cheaper = is_quick and count * EXACT_ROWS_PER_CENTER >= n_rows * task.y.shape[1]
-        return is_exact_cheaper or (2 * count >= n_rows and limit == "all rows")
-
-    def on_all_rows(last: Solution | None) -> Fitted:
-        start = last and last._replace(coef=last.dual)
-        solution = (
-            finish_exactly(task, settings, start) if is_quick else solve(task, "sgd", settings, optimizer)
-        )
-        if last and settings.progress.is_late and not solution.objective < last.objective:
-            return Fitted(stage, last, "max_time")
-        return Fitted(task, solution, "all rows")
-
-    if is_time_for_all_rows(FIRST_CENTERS * GROWTH):
-        return on_all_rows(None)
     held_out = _hold_out(task)
     weights = task.weights.copy()
     weights[held_out] = 0
@@ -127,8 +137,9 @@ def _grow(
             return Fitted(stage, solution, limit)
         if not stages:
             constant = solution._replace(coef=0 * solution.coef, intercept=_typical_score(stage, solution))
-            stages.append((stage, solution, _losses(stage, constant, held_out)))
-        stages.append((stage, solution, _losses(stage, solution, held_out)))
+            stages.append((stage, solution, _judge(stage, constant, held_out)[0]))
+        held_out_losses, pulls = _judge(stage, solution, held_out)
+        stages.append((stage, solution, held_out_losses))
         count = min(GROWTH * len(drawn), most, int(np.count_nonzero(weights)))
         if settings.progress.is_late or _has_levelled(
             [losses for *_, losses in stages], task.weights[held_out]
@@ -136,8 +147,12 @@ def _grow(
             limit = "max_time" if settings.progress.is_late else "held-out loss"
             stage, solution, _ = min(stages[-2:], key=lambda found: found[2] @ task.weights[held_out])
             break
-        if is_time_for_all_rows(GROWTH * len(drawn)):
-            return on_all_rows(solution)
+        wanted, n_support = GROWTH * len(drawn), n_rows * np.mean(pulls > 0)
+        is_cheaper = n_support <= SUPPORT_PER_CENTER * wanted / all_rows.effort
+        if all_rows.is_allowed and (is_cheaper or (2 * wanted >= n_rows and limit == "all rows")):
+            whole = all_rows.fit(solution._replace(coef=solution.dual) if all_rows.effort < np.inf else None)
+            is_worse = settings.progress.is_late and not whole.solution.objective < solution.objective
+            return Fitted(stage, solution, "max_time") if is_worse else whole
         if count == len(drawn):
             break
         drawn = np.concatenate([drawn, _draw_more(stage, solution, drawn, count - len(drawn))])
@@ -188,26 +203,24 @@ def _typical_score(task: Task, solution: Solution) -> Array:
 def _draw_more(task: Task, solution: Solution, drawn: np.ndarray, count: int) -> np.ndarray:
     """New centres, mostly where the model still pulls, since the exact model has its centres there."""
     pool = np.setdiff1d(np.arange(min(task.source.size, 16 * count + len(drawn))), drawn)
-    pulls = task.weights[pool] * _losses(task, solution, pool, of_pull=True)
+    pulls = task.weights[pool] * _judge(task, solution, pool)[1]
     odds = np.minimum(pulls, 3 * pulls.mean() + np.quantile(pulls, 0.99)) + (pulls.mean() or 1) / 10
     order = pool[np.argsort(np.random.default_rng(0).exponential(size=len(pool)) / odds)]
     return draw_fairly(task, count, order)
 
 
-def _losses(task: Task, solution: Solution, rows: np.ndarray, of_pull: bool = False) -> np.ndarray:
-    """Each row's loss or, instead, the size of its pull."""
+def _judge(task: Task, solution: Solution, rows: np.ndarray) -> np.ndarray:
+    """Each row's loss, and below that the size of its pull."""
     dtype, found = task.source.dtype_for(solution.coef, 1e-2 * np.asarray(task.y[:1000]).std()), []
     for part in chunks(len(rows), task.y.shape[1], 2**22):
         matrix = task.source.select(rows[part]).matrix(dtype, task.centers)
         y = pad(np.asarray(task.y[rows[part]]), bucket(matrix.n_rows))
         coef = pad(solution.coef, len(matrix.columns.index))
-        found.append(
-            on_host(_score(matrix, task.loss, y, coef, solution.intercept))[of_pull][: matrix.n_rows]
-        )
-    return np.concatenate(found)
+        found.append(on_host(_score(matrix, task.loss, y, coef, solution.intercept))[:, : matrix.n_rows])
+    return np.hstack(found)
 
 
 @compiled()
-def _score(matrix: KernelMatrix, loss: Loss, y: Array, coef: Array, intercept: Array) -> tuple[Array, Array]:
+def _score(matrix: KernelMatrix, loss: Loss, y: Array, coef: Array, intercept: Array) -> Array:
     scores = matrix.product(coef) + intercept
-    return loss.per_problem(y, scores).sum(1), jnp.abs(loss.pull(y, scores)).sum(1)
+    return jnp.stack([loss.per_problem(y, scores).sum(1), jnp.abs(loss.pull(y, scores)).sum(1)])

@@ -30,7 +30,7 @@ from kernax import (
 
 ESTIMATORS = [
     KernelClassifier(random_state=0),
-    KernelRegressor(random_state=0),
+    KernelRegressor(n_centers="all", random_state=0),
     KernelRidge(kernel="rbf", gamma="scale"),
     SVC(),
     SVR(),
@@ -55,7 +55,7 @@ def known_failures(estimator):
 @parametrize_with_checks(
     [
         KernelClassifier(),
-        KernelRegressor(),
+        KernelRegressor(n_centers="all"),
         KernelRidge(),
         KernelRidgeCV(),
         SVC(),

@@ -21,7 +21,7 @@ def hinge_objective(model, C, gamma=0.4):
 
 def test_direct_jitted_and_mapped_fits_all_reach_the_optimum():
     def fit(C, gamma, key):
-        return kernax.fit(RBF(gamma), Hinge(), X, y, C=C, key=key)
+        return kernax.fit(RBF(gamma), Hinge(), X, y, C=C, key=key, n_centers="all")
 
     Cs, gammas, keys = jnp.array([0.5, 20.0]), jnp.array([0.4, 1.0]), jax.random.split(jax.random.key(0))
     mapped = jax.jit(jax.vmap(fit))(Cs, gammas, keys)

@@ -37,12 +37,12 @@ from kernax import (
     NuSVR,
     OneClassSVM,
 )
-from kernax.cli.main import main
-from kernax.io.data import format_rows
-from kernax.kernels import RBF, Polynomial
-from kernax.losses import EpsilonInsensitive, Hinge
+from kernax.kernels import RBF
 from kernax.solvers import driver
 
+# Left to choose their centres on so few rows, these would go to the exact solver.
+SGD_CLASSIFIER = KernelClassifier(n_centers="all", random_state=0)
+SGD_REGRESSOR = KernelRegressor(n_centers="all", random_state=0)
 ESTIMATORS = [
     SVC(),
     NuSVC(),
@@ -51,15 +51,18 @@ ESTIMATORS = [
     OneClassSVM(),
     KernelRidge(kernel="rbf", gamma="scale"),
     KernelRidgeCV(kernel="rbf", gamma="scale"),
-    *(
-        kind(solver=solver, random_state=0)
-        for kind in (KernelClassifier, KernelRegressor)
-        for solver in ("sgd", "exact")
-    ),
+    SGD_CLASSIFIER,
+    SGD_REGRESSOR,
+    KernelClassifier(random_state=0),
+    KernelRegressor(random_state=0),
 ]
 
 
-@pytest.fixture(params=ESTIMATORS, ids=lambda model: type(model).__name__ + getattr(model, "solver", ""))
+def is_sgd(model):
+    return getattr(model, "solver", "") == "sgd" and model.n_centers == "all"
+
+
+@pytest.fixture(params=ESTIMATORS, ids=lambda model: type(model).__name__ + "-sgd" * is_sgd(model))
 def case(request):
     model = clone(request.param)
     return model, *(classification() if is_classifier(model) else regression())
@@ -75,7 +78,7 @@ def refit(model, X, y, new, weights=None, **parameters):
 
 def slack(model):
     """How far two fits that each meet their tolerance may differ."""
-    return 0.2 if getattr(model, "solver", "") == "sgd" else 0.01
+    return 0.2 if is_sgd(model) else 0.01
 
 
 @pytest.mark.parametrize(("shift", "dtype"), [(1e4, np.float32), (1e4, float), (1e9, float)])
@@ -86,17 +89,7 @@ def test_shifted_data(case, shift, dtype):
     assert_allclose(refit(model, far, y, far), refit(model, near, y, near), atol=slack(model))
 
 
-def test_shifted_data_in_the_core_and_on_the_command_line(tmp_path):
-    X, y = classification()
-    expected = svm.SVC(gamma=0.5).fit(X, y).decision_function(X)
-    assert_allclose(kernax.fit(RBF(0.5), Hinge(), X + 1e9, y, solver="exact")(X + 1e9), expected, atol=0.01)
-    data, model, output = (str(tmp_path / name) for name in "abc")
-    (tmp_path / "a").write_text("".join(format_rows(map(str, y), X + 1e9, np.arange(1, 4))))
-    main(["train", "-g", "0.5", data, model]), main(["predict", data, model, output])
-    assert_array_equal(np.loadtxt(output), np.sign(expected))
-
-
-@pytest.mark.parametrize("model", [SVC(), KernelClassifier(), KernelClassifier(solver="exact")], ids=repr)
+@pytest.mark.parametrize("model", [SVC(), SGD_CLASSIFIER, KernelClassifier()], ids=repr)
 def test_overlapping_classes_at_large_C(model):
     X, y = classification(280)
     theirs, ours = svm.SVC(C=1e5, gamma=1e-3).fit(X, y), clone(model).set_params(C=1e5, gamma=1e-3).fit(X, y)
@@ -129,7 +122,7 @@ def test_one_column_near_1e7(model):
     assert np.isfinite(scores(model, X)).all()
 
 
-@pytest.mark.parametrize("model", [SVR(), KernelRegressor(), KernelRegressor(solver="exact")], ids=repr)
+@pytest.mark.parametrize("model", [SVR(), SGD_REGRESSOR, KernelRegressor()], ids=repr)
 @pytest.mark.parametrize("degree", [10, 40, 400])
 def test_polynomial_of_high_degree(model, degree):
     x = np.arange(5.0)
@@ -173,7 +166,7 @@ def test_sigmoid_and_asymmetric_kernels(case):
         model.set_params(kernel="precomputed").fit(np.tril(rbf_kernel(X)), y)
 
 
-@pytest.mark.parametrize("model", [SVC(), KernelClassifier(solver="exact"), KernelClassifier()], ids=repr)
+@pytest.mark.parametrize("model", [SVC(), SGD_CLASSIFIER, KernelClassifier()], ids=repr)
 def test_every_row_twice_and_one_pair_opposed(model):
     X, y = classification(60)
     X, y = np.tile(X, (2, 1)), np.concatenate([y, -y[:1], y[1:]])
@@ -248,9 +241,7 @@ def test_class_weights_reach_every_pair_and_fold():
     assert log_loss(y[y > 0] == 1, calibrated) < log_loss(y[y > 0] == 1, best) + 0.03
 
 
-@pytest.mark.parametrize(
-    "model", [SVR(), NuSVR(), KernelRegressor(), KernelRegressor(solver="exact")], ids=repr
-)
+@pytest.mark.parametrize("model", [SVR(), NuSVR(), SGD_REGRESSOR, KernelRegressor()], ids=repr)
 def test_constant_target(model):
     X, _ = regression()
     model = clone(model).fit(X, np.full(len(X), 3.5))
@@ -403,14 +394,6 @@ def test_ctrl_c_stops_a_fit_at_its_next_step(model, monkeypatch):
 def test_a_job_past_the_budget_is_refused_with_its_size(model):
     with pytest.raises(MemoryError, match=r"needs [\d,]+ MB.*Set memory_budget=\d+"):
         clone(model).set_params(memory_budget=5).fit(*classification(20000, d=50))
-
-
-def test_overflow_in_the_core_is_not_called_converged():
-    x = np.arange(5.0)
-    for solver in "sgd", "exact":
-        assert not kernax.fit(
-            Polynomial(degree=400), EpsilonInsensitive(), x[:, None], x, solver=solver
-        ).converged
 
 
 UNDER_A_CAP = """

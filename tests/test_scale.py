@@ -85,6 +85,7 @@ def test_a_rare_class_is_among_the_centres_and_the_held_out_rows():
 )
 def test_auto_grows_until_it_has_a_reason_to_stop(frequency, options, limit, monkeypatch):
     monkeypatch.setattr(growth, "FIRST_CENTERS", 16)
+    monkeypatch.setattr(growth, "EXACT_ROWS", 0)
     X = np.random.default_rng(0).uniform(-1, 1, size=(5000, 2))
     y = np.sin(frequency * X).prod(1) + 0.1 * np.random.default_rng(1).normal(size=5000)
     model = KernelRegressor(gamma=frequency**2 / 2, random_state=0, **{"max_iter": 100} | options).fit(X, y)

@@ -79,8 +79,21 @@ def test_units_of_y_do_not_matter(scale):
         ({"C": 5, "epsilon": 0.1}, {"C": 5 * scale, "epsilon": 0.1 * scale}, 2),
         ({"loss": "huber", "delta": 0.3}, {"loss": "huber", "delta": 0.3 * scale}, 2),
     ]:
-        expected = KernelRegressor(**plain).fit(X, y).objective_ * scale**power
-        assert_allclose(KernelRegressor(**scaled).fit(X, (y + 1000) * scale).objective_, expected, rtol=0.01)
+        expected = KernelRegressor(n_centers="all", **plain).fit(X, y).objective_ * scale**power
+        model = KernelRegressor(n_centers="all", **scaled).fit(X, (y + 1000) * scale)
+        assert_allclose(model.objective_, expected, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "solver"),
+    [({}, "exact"), ({"n_centers": "all"}, "sgd"), ({"max_iter": 500}, "sgd"), ({"n_centers": 40}, "sgd")],
+    ids=str,
+)
+def test_few_rows_go_to_the_exact_solver_unless_steps_are_asked_for(options, solver):
+    X, y = classification()
+    model = KernelClassifier(gamma=GAMMA, warm_start=True, **options).fit(X, y)
+    assert model.solver_ == solver and model.dual_coef_.all() == (solver == "sgd")
+    assert model.fit(X, y).solver_ == solver
 
 
 def test_stopping_early_is_reported():

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils._param_validation import HasMethods, Interval, StrOptions
-from sklearn.utils.validation import _num_samples, check_is_fitted
+from sklearn.utils.validation import check_is_fitted
 
 from kernax import losses
 from kernax._arrays import Array, cast, on_host
@@ -70,7 +70,7 @@ class RiskMinimizer(KernelEstimator):
             self._seed = self._draw_seed(progress)
         is_coded = isinstance(y, ClassColumns)
         columns = y if is_coded else y.reshape(len(y), -1)
-        n_centers, centers = self._centers_to_use(X)
+        centers = self._centers_to_use(X)
         is_streamed = self.solver == "sgd" and np.inf > self.C and self._has_feature_rows
         is_streamed = is_streamed and should_stream(X, columns.shape, budget_in_bytes(self.memory_budget))
         source, distinct = self._prepare(
@@ -89,7 +89,7 @@ class RiskMinimizer(KernelEstimator):
         settings = Settings(self.fit_intercept, self.tol, self.max_iter, progress)
         start = functools.partial(self._previous, distinct)
         task, solution, self.centers_limit_ = train(
-            task, self.solver, settings, self.optimizer, n_centers, self.max_centers, start
+            task, self.solver, settings, self.optimizer, self.n_centers, self.max_centers, start
         )
         self._report(source, solution)
         if self.centers_limit_ == "memory_budget":
@@ -116,6 +116,7 @@ class RiskMinimizer(KernelEstimator):
         )
         self._weight_seen, self._n_rows_seen = float(distinct.weights.sum()), source.size
         self._stream: Any = None
+        self.solver_ = "exact" if solution.exact_solver else "sgd"
         self.objective_, self.n_iter_ = float(solution.objective), int(solution.n_iter)
 
     def _publish(self, intercept: np.ndarray, target_shape: tuple[int, ...]) -> None:
@@ -123,28 +124,13 @@ class RiskMinimizer(KernelEstimator):
         self.dual_coef_ = self._expansion.coef.reshape(-1, *target_shape)
         self.intercept_ = intercept
 
-    def _centers_to_use(self, X: Any) -> tuple[int | str, Any]:
-        """`n_centers` and `centers`, except that a warm start keeps the centres that it grew."""
-        is_grown = getattr(self, "centers_limit_", None) in (
-            "held-out loss",
-            "max_centers",
-            "memory_budget",
-            "centers",
-        )
-        if (
-            self.centers is None
-            and self.warm_start
-            and self.n_centers == "auto"
-            and hasattr(self, "centers_limit_")
-        ):
-            if not (is_grown and self._has_feature_rows and self.centers_.shape[1] == X.shape[1]):
-                return (
-                    "all"
-                    if self.centers_limit_ == "all rows" and len(self._center_index) == _num_samples(X)
-                    else "auto"
-                ), None
-            return "auto", self.centers_
-        return self.n_centers, self._read_centers(self.centers, X)
+    def _centers_to_use(self, X: Any) -> Any:
+        """`centers`, except that a warm start keeps the centres that it grew."""
+        is_grown = getattr(self, "centers_limit_", None) not in (None, "all rows", "n_centers")
+        may_keep = self.warm_start and self.centers is None and self.n_centers == "auto"
+        if is_grown and may_keep and self._has_feature_rows and self.centers_.shape[1] == X.shape[1]:
+            return self.centers_
+        return self._read_centers(self.centers, X)
 
     def _previous(self, distinct: Distinct, task: Task) -> Solution | None:
         """The last fit as a starting point, if that is asked for and it has this fit's shape."""
