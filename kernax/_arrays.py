@@ -21,7 +21,8 @@ Rows: TypeAlias = Any
 
 def namespace(*trees: Any) -> ModuleType:
     """The array library to shape `trees` with."""
-    return jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees)) else np
+    kinds = set(map(type, jax.tree.leaves(trees)))
+    return jnp if any(issubclass(kind, jax.core.Tracer) for kind in kinds) else np
 
 
 def is_resident(array: Array) -> bool:

@@ -40,10 +40,10 @@ def compilations():
 
 
 @pytest.fixture(autouse=True)
-def room_for_programs():
+def room_for_programs(compilations):
     """Each compiled program maps dozens of regions, and Linux ends a process that has 65,530."""
     yield
     regions = Path("/proc/self/maps")
-    if regions.exists() and regions.read_bytes().count(b"\n") > 40000:
+    if compilations and regions.exists() and regions.read_bytes().count(b"\n") > 40000:
         jax.clear_caches()
         gc.collect()

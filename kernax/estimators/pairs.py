@@ -21,6 +21,8 @@ from kernax.solvers.dual.problem import Problem
 from kernax.solvers.dual.solver import DualSolver
 
 N_FOLDS = 5
+# The folds' tolerance is this many times `tol`, which is still far less than the choice of folds changes.
+FOLD_TOL = 20
 # A variable's bounds, target, coefficient and residual, in the list of problems and in their stack.
 BYTES_PER_VARIABLE = 200
 
@@ -130,11 +132,10 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         values = [np.zeros(len(pair.rows)) for pair in pairs]
         for fold in range(N_FOLDS):
             # Held-out rows stay in with no weight, so their residuals give their decision values.
+            kept = [pair._replace(weights=pair.weights * (folds[pair.rows] != fold)) for pair in pairs]
             problems = [
-                self._problem(pair._replace(weights=pair.weights * (folds[pair.rows] != fold))).starting_near(
-                    whole.coef
-                )
-                for pair, whole in zip(pairs, outcomes, strict=True)
+                self._problem(pair)._replace(tol=FOLD_TOL * self.tol).starting_near(whole.coef)
+                for pair, whole in zip(kept, outcomes, strict=True)
             ]
             for pair, problem, outcome, found in zip(
                 pairs, problems, self._solve(solver, problems), values, strict=True

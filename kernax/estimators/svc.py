@@ -15,6 +15,10 @@ from kernax.solvers.dual.solver import DualSolver
 
 # A margin that has not shown itself at this tolerance counts as none.
 LEAST_TOL = 1e-8
+# The gap should end within the first share of the margin. Past the second, the margin is in doubt.
+WANTED_GAP, DOUBTFUL_GAP = 0.01, 0.1
+# Where there is no margin SMO crawls, so tightening gets this many steps for each row.
+TIGHTENING_STEPS = 500
 
 
 class SVC(PairwiseClassifier):
@@ -128,16 +132,19 @@ class NuSVC(PairwiseClassifier):
     def _solve(self, solver: DualSolver, problems: Sequence[Problem]) -> list[Outcome]:
         """The model is divided by its margin, so a thin one magnifies the gap. Then `tol` is tightened."""
         outcomes, problems = solver.solve(problems), list(problems)
-        while thin := [
-            i for i, o in enumerate(outcomes) if _is_blurred(o) and o.worst_gap <= problems[i].tol > LEAST_TOL
-        ]:
+
+        def can_sharpen(i: int) -> bool:
+            return (
+                _is_blurred(outcomes[i], WANTED_GAP) and outcomes[i].worst_gap <= problems[i].tol > LEAST_TOL
+            )
+
+        while thin := list(filter(can_sharpen, range(len(problems)))):
             for i in thin:
-                problems[i] = (
-                    problems[i]
-                    .starting_at(outcomes[i].coef)
-                    ._replace(tol=max(problems[i].tol / 30, LEAST_TOL))
-                )
-            for i, outcome in zip(thin, solver.solve([problems[i] for i in thin]), strict=True):
+                tighter = max(problems[i].tol / 30, LEAST_TOL)
+                problems[i] = problems[i].starting_at(outcomes[i].coef)._replace(tol=tighter)
+            for i, outcome in zip(
+                thin, solver.solve([problems[i] for i in thin], TIGHTENING_STEPS), strict=True
+            ):
                 outcomes[i] = outcome._replace(n_iter=outcome.n_iter + outcomes[i].n_iter)
         return outcomes
 
@@ -145,11 +152,11 @@ class NuSVC(PairwiseClassifier):
         return 1 / _margin(outcome) if _margin(outcome) > 0 else 1.0
 
     def _objection(self, outcomes: Sequence[Outcome]) -> str | None:
-        if not any(_is_blurred(outcome) and outcome.worst_gap <= self.tol for outcome in outcomes):
+        if not any(_is_blurred(o, DOUBTFUL_GAP) and o.worst_gap <= self.tol for o in outcomes):
             return None
         return (
-            f"NuSVC found no margin: the classes overlap more than nu={self.nu} allows, so the best model is "
-            "a constant and these predictions are arbitrary. Raise nu, or use SVC."
+            f"NuSVC found no margin: the classes overlap as much as nu={self.nu} allows, so the best model "
+            "is all but constant and these predictions are arbitrary. Raise nu, or use SVC."
         )
 
 
@@ -157,5 +164,5 @@ def _margin(outcome: Outcome) -> float:
     return (outcome.multipliers[1] - outcome.multipliers[0]) / 2
 
 
-def _is_blurred(outcome: Outcome) -> bool:
-    return not _margin(outcome) > max(10 * outcome.worst_gap, LEAST_TOL)
+def _is_blurred(outcome: Outcome, share: float) -> bool:
+    return not _margin(outcome) > max(outcome.worst_gap / share, LEAST_TOL)

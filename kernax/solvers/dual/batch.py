@@ -15,6 +15,8 @@ from kernax.solvers.dual.decomposition import Decomposition, DualState
 from kernax.solvers.dual.problem import multipliers
 
 SETS_PER_STEP = 16
+# A step has fewer sets if they could take over this many multiply-adds, about a second on two cores.
+WORK_PER_STEP = 2e11
 
 
 class Outcome(NamedTuple):
@@ -50,6 +52,17 @@ class Batch(PyTree):
     problems: Decomposition
     n_problems: Array
 
+    @property
+    def sets_per_step(self) -> int:
+        stack = self.problems
+        # The kernel's formula costs about as much as 50 features.
+        work = stack.variables.y.shape[-1] * stack.set_size * (stack.matrix.row_length + 50)
+        return (
+            SETS_PER_STEP
+            if stack.matrix.hardware.is_gpu
+            else int(np.clip(WORK_PER_STEP / work, 2, SETS_PER_STEP))
+        )
+
     def problem(self, number: Array) -> Decomposition:
         stack = self.problems
         variables, size, tol = jax.tree.map(
@@ -77,7 +90,7 @@ class Batch(PyTree):
         fresh = problem.start(state.outcome.coef[state.current])
         inner = jax.tree.map(lambda new, old: jnp.where(state.is_new, new, old), fresh, state.inner)
         _, inner, cache = lax.while_loop(
-            lambda carry: (carry[0] < SETS_PER_STEP) & ~carry[1].status.done,
+            lambda carry: (carry[0] < self.sets_per_step) & ~carry[1].status.done,
             lambda carry: (carry[0] + 1, *problem.step(carry[1], carry[2])),
             (0, inner, state.cache),
         )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from kernax._arrays import Array, take
+from kernax._arrays import Array, count_rows, take
 from kernax._pytree import PyTree, static
 from kernax.matrices.matrix import KernelMatrix, Selection, rounding
 from kernax.solvers.driver import Status
@@ -102,21 +102,30 @@ class Decomposition(PyTree):
         is_checking, variables = state.is_checking, self.variables
         state, positions, change = lax.cond(is_checking, self._next_to_check, self._improve, state)
         among = is_checking & (jnp.arange(len(variables.y)) < self.size) | state.is_active
-        rows = Selection.where(among & (variables.row >= 0), len(among))
         changed = Selection.where((change != 0) & (take(variables.row, positions) >= 0), len(change))
-        matrix_rows = jnp.maximum(variables.row, 0)
-        values, cache = cache.product(
-            self.matrix,
-            change[changed.index, None],
-            Selection(matrix_rows[rows.index], rows.size),
-            Selection(take(matrix_rows, positions[changed.index]), changed.size),
+        columns = Selection(jnp.maximum(take(variables.row, positions[changed.index]), 0), changed.size)
+        values, cache = self._product(
+            cache, change[changed.index, None], among & (variables.row >= 0), columns
         )
-        effect = rows.scatter(values[:, 0]).at[positions].add(take(variables.ridge, positions) * change)
+        effect = values.at[positions].add(take(variables.ridge, positions) * change)
         checked = state.checked._replace(residual=state.checked.residual - is_checking * effect)
         point = state.point._replace(
             residual=jnp.where(is_checking, checked.residual, state.point.residual - effect)
         )
         return self._review(state._replace(point=point, checked=checked), among, changed.size > 0), cache
+
+    def _product(self, cache: Any, V: Array, among: Array, columns: Selection) -> tuple[Array, Any]:
+        """K[:, columns]·V for the variables `among`, and zero for the others."""
+        own_rows, n_rows = jnp.maximum(self.variables.row, 0), count_rows(self.matrix.X)
+        wanted = Selection.where(among, len(among))
+        rows = Selection(own_rows[wanted.index], wanted.size)
+        if len(among) <= n_rows:
+            values, cache = cache.product(self.matrix, V, rows, columns)
+            return wanted.scatter(values[:, 0]), cache
+        # Variables share rows, as in ν-SVR, and each row need be computed only once.
+        rows = Selection.where(rows.marks(n_rows), n_rows)
+        values, cache = cache.product(self.matrix, V, rows, columns)
+        return jnp.where(among, rows.scatter(values[:, 0])[own_rows], 0), cache
 
     def _next_to_check(self, state: DualState) -> tuple[DualState, Array, Array]:
         """A check adds up everything that has moved since the last one, a bounded part at a time."""

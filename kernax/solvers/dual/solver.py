@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernax._arrays import Array, bucket, namespace, on_host, pad, take
-from kernax.matrices.cache import prepare_for_reuse
+from kernax.matrices.cache import NoCache, prepare_for_reuse
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.source import Source
 from kernax.solvers.driver import Progress, in_parallel, run
-from kernax.solvers.dual.batch import Batch, Outcome, SideBySide
+from kernax.solvers.dual.batch import SETS_PER_STEP, Batch, Outcome, SideBySide
 from kernax.solvers.dual.decomposition import SHRINK_MARGIN, Decomposition
 from kernax.solvers.dual.problem import Problem, Variables
 
@@ -26,14 +26,18 @@ SET_SIZE = 1152
 GPU_SET_SIZE = 1024
 # Twice the multiprocessors of an H100.
 GPU_LANES = 264
+# Problems up to this long spend much of their time in SMO, which uses one core, so they run side by side.
+SHARED_CORES = 18432
 # Most small problems end within this many steps, and so in one call.
 FIRST_STEPS = 4
+# The limit on SMO's steps, which only ends hopeless fits. A small problem counts as 1,000 rows more.
+STEPS_PER_ROW = 20_000
 
 
 class Options(NamedTuple):
     progress: Progress
     max_iter: int | None = None
-    """For each problem. The default only ends hopeless fits, and grows with the problem."""
+    """For each problem."""
     cache_bytes: float = np.inf
     shrinking: bool = True
     hard_margin: bool = False
@@ -48,20 +52,20 @@ class DualSolver:
         self._matrix: KernelMatrix = next(self._matrices)
         self._cache: Any = None
 
-    def solve(self, problems: Sequence[Problem]) -> list[Outcome]:
+    def solve(self, problems: Sequence[Problem], steps_per_row: int = STEPS_PER_ROW) -> list[Outcome]:
         """Each problem's outcome, going on in float64 with those for which float32 is too coarse."""
-        outcomes = self._solve_all(problems)
+        outcomes = self._solve_all(problems, steps_per_row)
         if self.source.is_traced:
             return outcomes
         coarse = [i for i, (p, o) in enumerate(zip(problems, outcomes, strict=True)) if _is_coarse(p, o)]
         if coarse and not self.options.progress.is_late and (finer := next(self._matrices, None)):
             self._matrix, self._cache = finer, None
             again = [problems[i].starting_at(outcomes[i].coef) for i in coarse]
-            for i, outcome in zip(coarse, self._solve_all(again), strict=True):
+            for i, outcome in zip(coarse, self._solve_all(again, steps_per_row), strict=True):
                 outcomes[i] = outcome._replace(n_iter=outcome.n_iter + outcomes[i].n_iter)
         return outcomes
 
-    def _solve_all(self, problems: Sequence[Problem]) -> list[Outcome]:
+    def _solve_all(self, problems: Sequence[Problem], steps_per_row: int) -> list[Outcome]:
         sizes = np.array([len(problem.start) for problem in problems])
         if self._cache is None:
             # A cache would be part of the state, and is far too large to save.
@@ -75,18 +79,19 @@ class DualSolver:
         outcomes: dict[int, Outcome] = {}
         for level in np.unique(levels):
             members = np.flatnonzero(levels == level).tolist()
-            outcomes |= zip(members, self._solve_alike([problems[i] for i in members]), strict=True)
+            found = self._solve_alike([problems[i] for i in members], steps_per_row)
+            outcomes |= zip(members, found, strict=True)
         return [outcomes[i] for i in range(len(problems))]
 
-    def _solve_alike(self, problems: Sequence[Problem]) -> list[Outcome]:
+    def _solve_alike(self, problems: Sequence[Problem], steps_per_row: int) -> list[Outcome]:
         sizes, options = [len(problem.start) for problem in problems], self.options
         length, count = bucket(max(sizes)), len(problems)
         if count > 10 and max(sizes) <= WHOLE:  # many problems repay a closer fit
-            step = 288 if max(sizes) > 288 else 96
+            step = 288 if max(sizes) > 288 else 96 if count < 300 else 32
             length = -(-max(sizes) // step) * step
         variables, start = _stack([(problem.variables, problem.start) for problem in problems], length)
         dtype, xp = start.dtype, namespace([problem.tol for problem in problems])
-        max_iter = 20_000 * (1000 + max(sizes)) if options.max_iter is None else options.max_iter
+        max_iter = steps_per_row * (1000 + max(sizes)) if options.max_iter is None else options.max_iter
         stack = Decomposition(
             matrix=self._matrix,
             variables=variables,
@@ -123,8 +128,9 @@ class DualSolver:
             return max(min(count, GPU_LANES, self.source.budget // 4 // lane_bytes), 1)
         if self.options.progress.checkpoint:  # it counts on the runs coming in order
             return 1
-        # Problems of one working set spend most of their time in SMO, which uses a single core.
-        return 1 if length > WHOLE else max(min(os.cpu_count() or 1, count // 16), 1)
+        if length > SHARED_CORES or not isinstance(self._cache, NoCache):
+            return 1
+        return max(min(os.cpu_count() or 1, count if length > 576 else count // 16), 1)
 
     def _run(self, lanes: list[tuple[Batch, Array]]) -> list[Outcome]:
         progress, is_gpu = self.options.progress, self._matrix.hardware.is_gpu
@@ -137,7 +143,8 @@ class DualSolver:
 
         def run_lane(batch: Batch, start: Array) -> Outcome:
             lean = self._matrix.dtype == np.float32 and not is_gpu
-            state = run(batch, batch.start(start, self._cache), progress, first_steps=FIRST_STEPS, lean=lean)
+            first_steps = FIRST_STEPS if batch.sets_per_step == SETS_PER_STEP else 1
+            state = run(batch, batch.start(start, self._cache), progress, first_steps, lean)
             self._cache = state.cache
             return on_host(state.outcome)
 
