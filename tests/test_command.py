@@ -48,7 +48,7 @@ def ours(capsys):
 
 
 def numbers(name):
-    return np.loadtxt(name, comments="labels")
+    return np.loadtxt(name, comments="label")
 
 
 @needs_libsvm
@@ -189,3 +189,13 @@ def test_help_loads_no_heavy_library():
         [sys.executable, "-c", script, "train", "--help"], capture_output=True, text=True, check=True
     ).stdout
     assert "shrinking" in output and output.endswith("set()\n")
+
+
+def test_one_class_probabilities_count_tenths_of_each_side(ours):
+    ours("train -q -s 2 -b 1 two")
+    ours("predict -b 1 two two.model a")
+    labels, inside, outside = numbers("a").T
+    assert Path("a").read_text().startswith("label normal outlier\n")
+    assert_allclose(inside + outside, 1)
+    assert np.all(labels[inside > 0.5] == 1) and np.all(labels[inside < 0.5] == -1)
+    assert_allclose([np.mean(inside < 0.25), np.mean(inside > 0.75)], 0.25, atol=0.08)

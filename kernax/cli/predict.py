@@ -26,15 +26,9 @@ def run(options: Namespace) -> None:
     ):
         raise ValueError(f"{options.model} has no probabilities. Train it with -b 1.")
     if options.probability and not is_regressor(model):
-        labels, probabilities = _probabilities(model, X)
-        predictions = labels[probabilities.argmax(1)] if hasattr(model, "classes_") else model.predict(X)
-        table = [
-            ["labels", *labels.tolist()],
-            *(
-                [label, *(f"{p:g}" for p in row)]
-                for label, row in zip(predictions.tolist(), probabilities.tolist(), strict=True)
-            ),
-        ]
+        header, predictions, probabilities = _with_probabilities(model, X)
+        rows = zip(predictions.tolist(), probabilities.tolist(), strict=True)
+        table = [header, *([label, *(f"{p:g}" for p in row)] for label, row in rows)]
     else:
         predictions = model.predict(X)
         table = predictions.reshape(len(predictions), -1).tolist()
@@ -66,14 +60,15 @@ def regression_scores(y: np.ndarray, predictions: np.ndarray) -> list[str]:
     ]
 
 
-def _probabilities(model: Any, X: Any) -> tuple[np.ndarray, np.ndarray]:
+def _with_probabilities(model: Any, X: Any) -> tuple[list, np.ndarray, np.ndarray]:
+    """The output file's first line, the predictions, and their probabilities."""
     if hasattr(model, "density_marks_"):
-        inside = np.clip(
-            np.searchsorted(model.density_marks_, model.decision_function(X), "right") / 10, 0.001, 0.999
-        )
-        return np.array([1, -1]), np.column_stack([inside, 1 - inside])
+        tenths = np.searchsorted(model.density_marks_, model.decision_function(X), "right")
+        inside = np.clip(tenths / 10, 0.001, 0.999)
+        return ["label", "normal", "outlier"], model.predict(X), np.column_stack([inside, 1 - inside])
     order = getattr(model, "_label_order", slice(None))
-    return model.classes_[order], model.predict_proba(X)[:, order]
+    labels, probabilities = model.classes_[order], model.predict_proba(X)[:, order]
+    return ["labels", *labels.tolist()], labels[probabilities.argmax(1)], probabilities
 
 
 def _rows_for(model: Any, data: Data) -> Any:
