@@ -161,12 +161,17 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
             _, targets, _, factors = encode_labels(y, weights, last.class_weight)
             weighted = weights * factors
 
+        fitted_steps: dict[bytes, tuple[Pipeline, Any]] = {}
+
         def transformed(train: np.ndarray, *others: np.ndarray) -> tuple[list[Batch], Any]:
-            """A pipeline's earlier steps see only the training rows."""
+            """A pipeline's earlier steps see only the training rows, and are fitted once on each set."""
             parts, names = [_safe_indexing(X, index) for index in (train, *others)], None
             if isinstance(self.estimator, Pipeline) and len(self.estimator) > 1:
-                steps = clone(self.estimator[:-1])
-                parts = [steps.fit_transform(parts[0], y[train]), *map(steps.transform, parts[1:])]
+                if train.tobytes() not in fitted_steps:
+                    steps = clone(self.estimator[:-1])
+                    fitted_steps[train.tobytes()] = steps, steps.fit_transform(parts[0], y[train])
+                steps, first = fitted_steps[train.tobytes()]
+                parts = [first, *map(steps.transform, parts[1:])]
                 is_named = all(hasattr(step, "get_feature_names_out") for step in steps.named_steps.values())
                 names = list(steps.get_feature_names_out()) if is_named else None
             arrays = [_as_dense(part, budget_in_bytes(last.memory_budget)) for part in parts]
