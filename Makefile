@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal --maxprocesses 4
+# These two variables pin OpenBLAS to slow kernels on some machines, which would flatter kernax.
+TIMED := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m
 
 .PHONY: demo test test-slow test-long test-gpu lint api bench bench-wide bench-gpu
 
@@ -36,10 +38,10 @@ api: $(VENV)/.has-docs
 
 # For example: make bench DATA=~/data CASES="magic ridge-kin40k"
 bench: $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks $(if $(DATA),--data $(DATA)) $(CASES)
+	$(TIMED) benchmarks $(if $(DATA),--data $(DATA)) $(CASES)
 
 bench-wide: $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks.wide $(CASES)
+	$(TIMED) benchmarks.wide $(CASES)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

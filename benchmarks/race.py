@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -35,9 +34,7 @@ def run(name, library, dtype, folder, limit=0.0):
         str(limit),
         *filter(None, [folder]),
     ]
-    # These pin OpenBLAS to slow kernels on some machines, which would flatter kernax.
-    environment = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
-    process = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    process = subprocess.run(command, capture_output=True, text=True, check=False)
     if process.returncode == -signal.SIGALRM:
         return None
     if process.returncode:

@@ -6,10 +6,11 @@ The data is synthetic, and nothing in kernax was tuned on it. Cold is a job's fi
 import argparse
 import importlib.util
 import multiprocessing
-import os
 import signal
+import sys
 import tempfile
 from statistics import geometric_mean
+from typing import NamedTuple
 
 from benchmarks.contender import seconds
 from benchmarks.race import print_row
@@ -47,7 +48,22 @@ def peer_worker(connection):
 
 class Peers:
     def __init__(self):
-        self.connection = None
+        self.connection, self.finished = None, {}
+
+    def fastest(self, name, size, limit):
+        """The fastest peer's time, quality and name. Its quality is None if all reached the limit."""
+        job, found = JOBS[name], []
+        if known := self.finished.get((job.peers_task, size)):
+            return known
+        libraries = [peer for peer in job.peers if importlib.util.find_spec(peer)]
+        # On the largest size, scikit-learn is several times behind its accelerated version.
+        for library in libraries[: 1 if size == SIZES[-1] else None]:
+            found.append((*self.measure(name, library, size, limit), library))
+            limit = min(limit, found[-1][0] + 0.5)
+        best = min(found, key=lambda entry: entry[0])
+        if job.peers_task and best[1] is not None:
+            self.finished[job.peers_task, size] = best
+        return best
 
     def measure(self, *job):
         """The time and quality, or the limit and None if that was reached."""
@@ -69,47 +85,56 @@ class Peers:
             return job[-1], None
 
 
+def compare(name, size, peers, patience):
+    with tempfile.TemporaryDirectory() as folder:
+        action, judge = JOBS[name].prepare("kernax", size, folder)
+        cold, warm, result = timed(action)
+        ours = quality(judge, result)
+    time, theirs, library = peers.fastest(name, size, max(patience * warm, 3))
+    return Row(name, size, cold, warm, JOBS[name].baseline or library, time, ours, theirs)
+
+
+class Row(NamedTuple):
+    name: str
+    size: int
+    cold: float
+    warm: float
+    peer: str
+    peers_time: float
+    quality: str
+    peers_quality: str | None
+
+    @property
+    def ratio(self):
+        return self.peers_time / self.warm
+
+    @property
+    def cells(self):
+        bound = "> " * (self.peers_quality is None)
+        times = [f"{self.cold:.3g}", f"{self.warm:.3g}", self.peer, f"{bound}{self.peers_time:.3g}"]
+        ratio = f"{bound}{self.ratio:.{1 if self.ratio > 0.1 else 3}f}×"
+        return self.name, self.size, *times, ratio, self.quality, self.peers_quality or ""
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.wide", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"by default, all of: {', '.join(JOBS)}")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
     parser.add_argument(
-        "--patience", type=float, default=6, help="stop a peer at this many times kernax's time"
+        "--patience", type=float, default=8, help="stop a peer at this many times kernax's time"
     )
     arguments, peers, rows = parser.parse_args(), Peers(), []
     for name in arguments.names or JOBS:
-        job = JOBS[name]
-        for size in [size for size in arguments.sizes if size in job.sizes]:
-            with tempfile.TemporaryDirectory() as folder:
-                action, judge = job.prepare("kernax", size, folder)
-                cold, warm, result = timed(action)
-                ours = quality(judge, result)
-            limit, found = max(arguments.patience * warm, 1.5), []
-            for library in [peer for peer in job.peers if importlib.util.find_spec(peer)]:
-                found.append((*peers.measure(name, library, size, limit), library))
-                limit = min(limit, found[-1][0] + 0.5)
-            time, theirs, library = min(found, key=lambda entry: entry[0])
-            bound = "> " * (theirs is None)
-            cells = (
-                name,
-                size,
-                f"{cold:.3g}",
-                f"{warm:.3g}",
-                job.baseline or library,
-                f"{bound}{time:.3g}",
-                f"{bound}{time / warm:.1f}×",
-                ours,
-                theirs or "",
-            )
-            rows.append((time / warm, time, job.baseline, cells))
-            os.write(2, f"{cells}\n".encode())
+        for size in [size for size in arguments.sizes if size in JOBS[name].sizes]:
+            rows.append(compare(name, size, peers, arguments.patience))
+            print(*rows[-1].cells, sep=" | ", file=sys.stderr, flush=True)
     if peers.connection:
         peers.connection.send(None)
     print("| Job | Rows | Cold (s) | Warm (s) | Peer | Its time (s) | Ratio | Quality | Its quality |")
     print("|---|--:|--:|--:|---|--:|--:|--:|--:|")
-    for *_, cells in sorted(rows, key=lambda row: row[0]):
-        print_row(*cells)
-    if long := [ratio for ratio, time, baseline, _ in rows if time >= 1 and not baseline]:
+    for row in sorted(rows, key=lambda row: row.ratio):
+        print_row(*row.cells)
+    if long := [row.ratio for row in rows if row.peers_time >= 1 and not JOBS[row.name].baseline]:
         print(
             f"\nGeometric mean over the {len(long)} jobs where a peer needs 1 s or more: "
             f"at least {geometric_mean(long):.1f}×"

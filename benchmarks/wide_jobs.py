@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 from sklearn import datasets, kernel_ridge, model_selection
 from sklearn.kernel_approximation import Nystroem
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, SGDClassifier, SGDRegressor
 from sklearn.metrics.pairwise import laplacian_kernel, rbf_kernel
 from sklearn.pipeline import make_pipeline
 
@@ -28,6 +28,8 @@ class Job(NamedTuple):
     peers: tuple[str, ...] = SVMS
     baseline: str = ""
     """What stands in for a peer, where no library does this job."""
+    peers_task: tuple | None = None
+    """Jobs with the same one share a timing of the peers."""
 
 
 def data(size, n_classes=2, n_targets=1):
@@ -94,20 +96,27 @@ def wide_sparse(library, size, folder):
     return lambda: model.fit(X[:size], y[:size]), lambda model: model.score(X[size:], y[size:])
 
 
-def logistic(n_classes):
+def on_centres(loss, peer, n_classes=2):
+    """Stochastic steps on 1,000 centres, beside the linear model `peer(size)` on Nyström's features."""
+
     def prepare(library, size, folder):
         X, y, *test = data(size, n_classes)
         count = min(size, 1000)
-        model = make_pipeline(
-            Nystroem(gamma=1 / D, n_components=count, random_state=0), LogisticRegression(max_iter=1000)
-        )
+        model = make_pipeline(Nystroem(gamma=1 / D, n_components=count, random_state=0), peer(size))
         if library == "kernax":
-            model = build(
-                library, "KernelClassifier", loss="logistic", gamma=1 / D, n_centers=count, random_state=0
-            )
+            kind = "KernelClassifier" if n_classes else "KernelRegressor"
+            model = build(library, kind, loss=loss, gamma=1 / D, n_centers=count, random_state=0)
         return lambda: model.fit(X, y), lambda model: model.score(*test)
 
-    return prepare
+    return Job(prepare, peers=("sklearn",))
+
+
+def by_steps(kind, loss, **options):
+    return lambda size: kind(loss, alpha=1 / size, random_state=0, **options)
+
+
+def by_lbfgs(size):
+    return LogisticRegression(max_iter=1000)
 
 
 def core(with_gradient):
@@ -187,65 +196,54 @@ def importing(library, size, folder):
     )
 
 
-def any_loss(loss, solver, is_regression):
-    """No peer has these models, so they stand beside the SVM."""
-    kind, peer = ("KernelRegressor", "SVR") if is_regression else ("KernelClassifier", "SVC")
-    prepare = fitting(
-        peer, 0 if is_regression else 2, ours=(kind, {"loss": loss, "solver": solver, "random_state": 0})
-    )
-    is_svm = loss in ("hinge", "epsilon_insensitive")
-    return Job(
-        prepare,
-        ALL if is_svm and solver == "sgd" else MODEST,
-        baseline="" if is_svm else f"the peers' {peer}",
-    )
+def like_svm(kind, n_classes=2, is_same_model=False, sizes=ALL, **options):
+    """`kind` beside the peers' default SVM, which is only a yardstick unless it is the same model."""
+    peer = "SVC" if n_classes else "SVR"
+    baseline = "" if is_same_model else f"RBF {peer}"
+    return Job(fitting(peer, n_classes, ours=(kind, options)), sizes, SVMS, baseline, (peer, n_classes))
 
 
-OTHER_LOSSES = {
-    "squared_hinge": False,
-    "huberized_hinge": False,
-    "logistic": False,
-    "absolute": True,
-    "huber": True,
-    "quantile": True,
-    "squared": True,
-}
+classifier = functools.partial(like_svm, "KernelClassifier", random_state=0)
+regressor = functools.partial(like_svm, "KernelRegressor", 0, random_state=0)
 JOBS = {
-    "svc": Job(fitting("SVC")),
+    "svc": like_svm("SVC", is_same_model=True),
     "svc-weights": Job(fitting("SVC", weighted=True, gamma=1 / D)),
-    "svc-probability": Job(fitting("SVC", 3, probability=True), MODEST),
+    "svc-probability": Job(fitting("SVC", 3, probability=True)),
     "svc-100-classes": Job(fitting("SVC", 100), (5000, 50000)),
-    "svc-linear": Job(fitting("SVC", kernel="linear"), MODEST),
+    "svc-linear": Job(fitting("SVC", kernel="linear")),
     "svc-poly": Job(fitting("SVC", kernel="poly")),
-    "svc-sigmoid": Job(fitting("SVC", kernel="sigmoid", gamma=0.01), MODEST),
+    "svc-sigmoid": Job(fitting("SVC", kernel="sigmoid", gamma=0.01)),
     "svc-laplacian": Job(other_kernel("laplacian", laplacian_kernel), MODEST, ("sklearn",)),
     "svc-precomputed": Job(other_kernel("precomputed", rbf_kernel), MODEST, ("sklearn",)),
     **{
-        f"svc-{name}": Job(fitting("SVC", ours=("SVC", {"kernel": name})), MODEST, baseline="the peers' RBF")
-        for name in ("matern", "exponential", "bspline", "cosine")
+        f"svc-{name}": like_svm("SVC", kernel=name) for name in ("matern", "exponential", "bspline", "cosine")
     },
-    "svc-sparse": Job(wide_sparse, MODEST),
+    "svc-sparse": Job(wide_sparse),
     "nu-svc": Job(fitting("NuSVC", nu=0.3)),
-    "svr": Job(fitting("SVR", 0)),
-    "nu-svr": Job(fitting("NuSVR", 0), MODEST),
+    "svr": like_svm("SVR", 0, is_same_model=True),
+    "nu-svr": Job(fitting("NuSVR", 0)),
     "one-class": Job(fitting("OneClassSVM", nu=0.1), peers=("sklearn",)),
     "ridge": Job(fitting("KernelRidge", 0, kernel="rbf"), MODEST, ("sklearn",)),
     "ridge-1000-targets": Job(fitting("KernelRidge", 0, 1000, kernel="rbf"), MODEST, ("sklearn",)),
-    "hinge": any_loss("hinge", "sgd", False),
-    "hinge-10-classes": Job(
-        fitting("SVC", 10, ours=("KernelClassifier", {"random_state": 0})), MODEST, baseline="the peers' SVC"
+    "hinge": classifier(is_same_model=True),
+    "hinge-10-classes": classifier(10),
+    **{loss: classifier(loss=loss) for loss in ("squared_hinge", "huberized_hinge", "logistic")},
+    "epsilon_insensitive": regressor(is_same_model=True),
+    **{loss: regressor(loss=loss) for loss in ("absolute", "huber", "quantile", "squared")},
+    "sgd-hinge-all-rows": classifier(is_same_model=True, sizes=MODEST, n_centers="all"),
+    "sgd-hinge": on_centres("hinge", by_steps(SGDClassifier, "hinge")),
+    "sgd-epsilon_insensitive": on_centres(
+        "epsilon_insensitive", by_steps(SGDRegressor, "epsilon_insensitive"), 0
     ),
-    "epsilon-insensitive": any_loss("epsilon_insensitive", "sgd", True),
-    **{loss: any_loss(loss, "sgd", is_regression) for loss, is_regression in OTHER_LOSSES.items()},
-    "logistic-exact": any_loss("logistic", "exact", False),
-    "logistic-centres": Job(logistic(2), peers=("sklearn",)),
-    "softmax-centres": Job(logistic(10), peers=("sklearn",)),
+    "sgd-huber": on_centres("huber", by_steps(SGDRegressor, "huber", epsilon=1.0), 0),
+    "sgd-logistic": on_centres("logistic", by_lbfgs),
+    "sgd-softmax": on_centres("logistic", by_lbfgs, 10),
     "fit": Job(core(with_gradient=False)),
-    "gradient": Job(core(with_gradient=True), baseline="one fit of the peers' SVC"),
+    "gradient": Job(core(with_gradient=True), baseline="one fit of SVC"),
     "predict-1": Job(predicting(1), MODEST),
     "predict-1000000": Job(predicting(10**6), MODEST),
-    "grid-search": Job(searching(is_grid=True), MODEST),
-    "cross-val-score": Job(searching(is_grid=False), MODEST),
+    "grid-search": Job(searching(is_grid=True)),
+    "cross-val-score": Job(searching(is_grid=False)),
     "save-load": Job(saving, MODEST, ("sklearn",), "pickle"),
     "read": Job(reading, ALL, ("sklearn",), "load_svmlight_file"),
     "command": Job(command_line, ALL, ("sklearn",), "svm-train"),
