@@ -11,7 +11,11 @@ import kernax
 
 runs = [
     (load_digits, "accuracy", kernax.KernelClassifier(C=10, random_state=0)),
-    (load_diabetes, "R²", kernax.KernelRegressor("huber", delta=40, gamma=0.02, random_state=0)),
+    (
+        load_diabetes,
+        "R²",
+        kernax.KernelRegressor("huber", delta=40, gamma=0.02, n_centers=100, random_state=0),
+    ),
     (load_diabetes, "R²", kernax.KernelRidge(kernel="rbf", gamma=0.02, fit_intercept=True)),
 ]
 for load, measure, estimator in runs:

@@ -63,7 +63,8 @@ def fit(
         sample_weight: The weights w.
         fit_intercept: Whether to fit b, which is not penalised.
         n_centers: How many rows serve as the centres z. For "sgd", "auto" adds centres until they stop
-            helping on held-out rows or, under `jit`, takes up to 4,096.
+            helping on held-out rows, and hands over to the exact solver where that is the quicker.
+            Under `jit` it takes up to 4,096.
         max_centers: The most that "auto" may choose.
         centers: Rows to use as the centres instead.
         init: A model on the same centres to start from.

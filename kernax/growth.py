@@ -11,7 +11,7 @@ from kernax._arrays import Array, bucket, chunks, on_host, pad, take
 from kernax._compile import compiled
 from kernax.centers import block_length, draw_fairly, preconditioner_bytes
 from kernax.kernels import Linear
-from kernax.losses import Loss, PiecewiseQuadratic
+from kernax.losses import Loss, PiecewiseQuadratic, Squared
 from kernax.matrices.matrix import KernelMatrix
 from kernax.solve import finish_exactly, has_exact_finish, solve
 from kernax.solvers.driver import Settings, Solution
@@ -63,10 +63,11 @@ def _settle_centers(
     most = min(max_centers or source.size, source.size)
     if not isinstance(n_centers, str):
         count, limit = n_centers, "n_centers"
-    elif n_centers == "all" or task.is_linear or (type(source.kernel) is Linear and not task.is_streamed):
+    elif n_centers == "all" or task.is_linear:
         count, limit = source.size, "all rows"
     elif is_exact or source.is_traced or most < source.size <= FEW_ROWS:
-        count, limit = most if is_exact else min(most, FEW_ROWS), "max_centers"
+        is_capped = not (is_exact or type(source.kernel) is Linear)
+        count, limit = min(most, FEW_ROWS) if is_capped else most, "max_centers"
     else:
         return task, None
     if count >= source.size:
@@ -89,7 +90,9 @@ def train(
     if limit is not None:
         return Fitted(task, solve(task, solver, settings, optimizer, start), limit)
     all_rows = _AllRows(task, settings, optimizer, max_centers)
-    if all_rows.is_allowed and (start or n_rows <= max(FEW_ROWS, EXACT_ROWS / all_rows.effort)):
+    # With the linear kernel on wide rows, as of text, a few centres miss most of the features.
+    few = np.inf if type(task.source.kernel) is Linear else max(FEW_ROWS, EXACT_ROWS / all_rows.effort)
+    if all_rows.is_allowed and (start or n_rows <= few):
         return all_rows.fit(start)
     return _grow(all_rows)
 
@@ -111,6 +114,8 @@ class _AllRows(NamedTuple):
         """What a support vector costs the exact solver, against one in the dual of a single target."""
         if self.optimizer or not has_exact_finish(self.task, self.settings):
             return np.inf
+        if type(self.task.loss) is Squared:  # its targets share all their work
+            return 1
         return self.task.y.shape[1] ** 0.5 if isinstance(self.task.loss, PiecewiseQuadratic) else 3
 
     def fit(self, start: Solution | None) -> Fitted:

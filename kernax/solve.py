@@ -12,7 +12,6 @@ from kernax._hardware import Hardware
 from kernax.centers import block_length, order_in_blocks, preconditioner_bytes
 from kernax.kernels import Linear
 from kernax.losses import Logistic, MulticlassHinge, PiecewiseQuadratic, Softmax, Squared
-from kernax.matrices.buffers import typical_row
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.memory import is_large_file, require_memory
 from kernax.matrices.source import BYTES_PER_ROW, Source
@@ -74,7 +73,7 @@ def centred(task: Task, fit_intercept: bool) -> tuple[Task, Array | None]:
     """A linear model's intercept can absorb any shift, and centred features are far better conditioned."""
     if not task.is_linear:
         return task, None
-    origin = fit_intercept * typical_row(task.source.rows)
+    origin = fit_intercept * task.source.middle
     return task._replace(source=dataclasses.replace(task.source, shift=origin)), origin
 
 
@@ -181,8 +180,10 @@ def _stream(
     def learn(basis: Basis, start: Solution | None) -> Solution:
         def load(number: int) -> Chunk:
             rows = slice(*parts[number : number + 2])
-            own, cost = dataclasses.replace(source, index=source.index[rows]), task.C * task.weights[rows]
-            return Chunk.of(own, task.y[rows], cost, basis.matrix, bucket(parts[1] + 1))
+            own = dataclasses.replace(source, index=source.index[rows], shift=first.source.origin)
+            return Chunk.of(
+                own, task.y[rows], task.C * task.weights[rows], basis.matrix, bucket(parts[1] + 1)
+            )
 
         total_cost = task.C * task.weights.sum()
         begun = Learner.start(basis, task.loss, load(0), total_cost, settings.fit_intercept, optimizer, start)

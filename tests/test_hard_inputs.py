@@ -423,3 +423,13 @@ def test_ten_times_the_rows_stay_within_the_budget_under_a_cap(model, n_features
         command, cwd=Path(__file__).parent, capture_output=True, text=True, check=True
     ).stdout
     assert int(output) <= 400
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_float32_sums_of_a_wide_kernel_keep_their_digits(n_classes):
+    X, y = classification(1700, n_classes=n_classes)
+    model = SVC(C=30, gamma=0.02, decision_function_shape="ovo").fit(X, y)
+    K, (first, second) = rbf_kernel(X, model.support_vectors_, gamma=0.02), np.cumsum(model.n_support_)[:2]
+    expected = K[:, :second] @ model.dual_coef_[0, :second] + model.intercept_[0]
+    assert first > 288  # so whole tiles have one sign
+    assert_allclose(model.decision_function(X).reshape(len(X), -1)[:, 0], expected, atol=1e-3)

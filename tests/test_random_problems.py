@@ -22,6 +22,8 @@ N_PROBLEMS = int(os.environ.get("KERNAX_PROBLEMS", "24"))
 KINDS = ["SVC", "SVR", "KernelRidge", "NuSVC", "NuSVR", "OneClassSVM", "KernelClassifier", "KernelRegressor"]
 # The first problems share their shapes, so that the short mode compiles little.
 N_PLAIN = 24
+# These reach faults of rounding: a variable paired with itself, and long float32 sums of one sign.
+TELLING_SEEDS = {1849, 2020, 2785}
 
 
 class Problem:
@@ -181,7 +183,7 @@ def check_stochastic(problem, model):
 
 def check_an_invariance(problem, model):
     X, y, weights, other = problem.X, problem.y, problem.weights, clone(model)
-    # Above 1,152 rows kernel values are float32, and their rounding depends on the origin.
+    # Above 1,152 rows kernel values are float32.
     expected, new, tolerance = problem.scores(model, X), X, 1e-7 if len(y) <= 1152 else 1e-3
     change = problem.random.choice(["order", "repeats", "sparse", "labels", "budget", "batch", "shift"])
     if change == "order":
@@ -221,7 +223,9 @@ def check_an_invariance(problem, model):
 
 
 @pytest.mark.filterwarnings("ignore:Solver terminated early", "ignore:NuSVC found no margin")
-@pytest.mark.parametrize("seed", sorted(range(N_PROBLEMS), key=lambda seed: Problem(seed).shape))
+@pytest.mark.parametrize(
+    "seed", sorted({*range(N_PROBLEMS), *TELLING_SEEDS}, key=lambda seed: Problem(seed).shape)
+)
 def test_random_problem(seed):
     problem = Problem(seed)
     model = problem.model.fit(problem.X, problem.y, sample_weight=problem.weights)

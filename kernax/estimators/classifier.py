@@ -32,7 +32,7 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
         coef0: For "poly" and "sigmoid".
         solver: "sgd" takes stochastic subgradient steps, and "exact" solves the dual.
         n_centers: How many rows serve as centres, or "all". For "sgd", "auto" adds centres until they
-            stop helping on held-out rows.
+            stop helping on held-out rows, and hands over to the exact solver where that is the quicker.
         max_centers: The most that "auto" may choose.
         centers: Rows to use as the centres instead.
         fit_intercept: Whether to fit a constant, which is not penalised.
@@ -53,6 +53,7 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
         centers_, dual_coef_, intercept_: The scores are `kernel_(X, centers_) @ dual_coef_ + intercept_`.
         centers_limit_: What decided their number: "held-out loss", "all rows", or a parameter's name.
         objective_: The value minimised.
+        solver_: The one that finished the fit.
         converged_, gap_, n_iter_: How the fit ended.
         device_: Where it ran.
 

@@ -79,7 +79,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
             by_class = np.argsort(codes[distinct.index], kind="stable")
             source, distinct = self._centred(source.select(by_class)), distinct.reordered(by_class)
             groups = codes[distinct.index]
-            pairs = _make_pairs(groups, distinct.weights)
+            pairs = _make_pairs(groups, distinct.weights, by_class)
             self._check_feasible(pairs)
 
             # With two classes, scikit-learn's scores are positive for the second.
@@ -150,7 +150,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         )
 
     def _combine(self, sums: np.ndarray) -> np.ndarray:
-        if sums.shape[1] == 1:  # a linear model has one weight vector for each pair already
+        if sums.shape[1] == 1:  # two classes, or a linear model, have one column for each pair already
             return sums[:, 0]
         first, second = np.triu_indices(len(self.classes_), 1)
         return sums[:, first, second - 1] + sums[:, second, first]
@@ -218,11 +218,13 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         return np.log(self.predict_proba(X))
 
 
-def _make_pairs(groups: np.ndarray, weights: np.ndarray) -> list[Pair]:
+def _make_pairs(groups: np.ndarray, weights: np.ndarray, ranks: np.ndarray) -> list[Pair]:
+    """A pair's rows are mixed by their `ranks`: long sums of one sign would lose float32's digits."""
     members = np.split(np.arange(len(groups), dtype=np.int32), np.flatnonzero(np.diff(groups)) + 1)
     pairs = []
     for first, second in zip(*np.triu_indices(len(members), 1), strict=True):
         rows = np.concatenate([members[first], members[second]])
+        rows = rows[np.argsort(ranks[rows], kind="stable")]
         is_first = groups[rows] == first
         pairs.append(
             Pair(rows, np.where(is_first, 1.0, -1.0), np.where(is_first, second - 1, first), weights[rows])

@@ -15,7 +15,6 @@ from kernax.estimators.base import KernelEstimator, select_rows
 from kernax.estimators.protocol import POSITIVE
 from kernax.estimators.repeats import Distinct
 from kernax.kernels import Linear
-from kernax.matrices.buffers import typical_row
 from kernax.matrices.memory import MEGABYTE
 from kernax.matrices.source import Source
 from kernax.solvers.driver import Progress, Solution
@@ -61,7 +60,7 @@ class SupportVectorMachine(KernelEstimator):
     def _centred(self, source: Source) -> Source:
         """Where the coefficients add up to zero, shifting X changes only a linear model's intercept."""
         is_linear = type(source.kernel) is Linear
-        return dataclasses.replace(source, shift=typical_row(source.rows)) if is_linear else source
+        return dataclasses.replace(source, shift=source.middle) if is_linear else source
 
     def _previous(self, distinct: Distinct, n_columns: int) -> np.ndarray | None:
         """For a warm start, the last coefficients on the distinct rows, if they have this fit's shape."""
@@ -91,10 +90,12 @@ class SupportVectorMachine(KernelEstimator):
             Solution(coef, intercept, gap, gap, n_iter.astype(int), gap <= self.tol, False),
             self._objection(outcomes),
         )
-        n_groups, is_support = groups[-1] + 1, coef.any(axis=1)
-        sizes = np.bincount(groups[is_support], minlength=n_groups)
+        n_groups, kept = groups[-1] + 1, np.flatnonzero(coef.any(axis=1))
+        sizes = np.bincount(groups[kept], minlength=n_groups)
+        if n_groups == 2:  # one sum of mixed signs keeps more digits than two that cancel
+            kept, sizes = np.random.default_rng(0).permutation(kept), sizes.sum(keepdims=True)
         # LIBSVM's own answer is only good to about tol, so predictions need be no better.
-        self._keep_expansion(source, X, distinct.index[is_support], coef[is_support], self.tol / 1e-3, sizes)
+        self._keep_expansion(source, X, distinct.index[kept], coef[kept], self.tol / 1e-3, sizes)
 
         filled = distinct.fill(coef, bound)
         support = np.flatnonzero(filled.any(axis=1))

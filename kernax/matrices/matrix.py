@@ -17,8 +17,8 @@ from kernax.fused.matvec import fused_matvec, is_fusable
 from kernax.kernels import Kernel, Linear
 
 # Smaller tiles spend their time waking threads, and larger ones fall out of the cache.
-TILE_ENTRIES = 4608 * 288
-TILE_ROWS = 4608
+TILE_ROWS, TILE_COLUMNS = 4608, 288
+TILE_ENTRIES = TILE_ROWS * TILE_COLUMNS
 # On a GPU each tile costs a wait for the host, so its sides are this many times longer.
 GPU_STRETCH = 8
 # The block that a round trip forms and reads back.

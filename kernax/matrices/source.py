@@ -30,8 +30,8 @@ from kernax._arrays import (
 from kernax._compile import compiled
 from kernax._hardware import Hardware
 from kernax.kernels import Kernel
-from kernax.matrices.buffers import build_matrix, find_origin, to_buffer
-from kernax.matrices.matrix import KernelMatrix, rounding
+from kernax.matrices.buffers import build_matrix, find_origin, to_buffer, typical_row
+from kernax.matrices.matrix import TILE_COLUMNS, KernelMatrix, rounding
 from kernax.matrices.memory import require_memory
 from kernax.matrices.sparse import canonical, dense, is_wide, split_features
 from kernax.matrices.stored import StoredMatrix
@@ -92,7 +92,16 @@ class Source:
 
     @functools.cached_property
     def origin(self) -> Array | None:
-        return find_origin(self.kernel, self.rows) if self.shift is None else self.shift
+        return find_origin(self.kernel, self._some_rows) if self.shift is None else self.shift
+
+    @property
+    def middle(self) -> Array:
+        return typical_row(self._some_rows)
+
+    @property
+    def _some_rows(self) -> Rows:
+        """Chosen through `index`, so that the caller's order of rows does not change the rounding."""
+        return take(self.rows, self.index[:: -(-self.size // 32)])
 
     def select(self, positions: Array) -> Self:
         return dataclasses.replace(self, index=take(self.index, positions))
@@ -135,8 +144,12 @@ class Source:
     def dtype_for(self, coef: np.ndarray, allowed_error: Array) -> np.dtype:
         """The cheapest precision in which each column of `coef` can be evaluated."""
         typical, worst, largest_entry = self.float32_errors
-        is_enough = worst <= 0.02 * largest_entry and np.all(rounding(typical, coef) <= allowed_error)
-        return FLOAT32 if is_enough else FLOAT64
+        if not worst <= 0.02 * largest_entry:
+            return FLOAT64
+        # Where signs come in runs, each tile's sum is large, and so is its rounding.
+        tile_sums = np.add.reduceat(coef, np.arange(0, len(coef), TILE_COLUMNS)) if len(coef) else coef
+        error = np.maximum(rounding(typical, coef), rounding(typical, tile_sums))
+        return FLOAT32 if np.all(error <= allowed_error) else FLOAT64
 
     def largest_entry(self) -> float:
         """Among some of the rows."""

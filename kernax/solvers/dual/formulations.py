@@ -68,5 +68,6 @@ def nu_classification(
 
 def nu_regression(rows: np.ndarray, y: np.ndarray, cost: np.ndarray, nu: float, tol: float) -> Problem:
     """ν-SVR, with a variable for each row on each side of the tube. Its multipliers are b + ε and b − ε."""
-    signs = np.repeat([1, -1], len(rows))
-    return _two_sided(np.tile(rows, 2), np.tile(y, 2), signs, np.tile(cost, 2), nu * cost.sum() / 2, tol)
+    # The signs alternate, since long sums of one sign would lose float32's digits.
+    signs, total = np.tile([1, -1], len(rows)), nu * cost.sum() / 2
+    return _two_sided(np.repeat(rows, 2), np.repeat(y, 2), signs, np.repeat(cost, 2), total, tol)

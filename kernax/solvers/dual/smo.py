@@ -160,7 +160,8 @@ def _step(n_groups: int, vectors: Any, constants: _Constants, turn: Array, state
     bends = jnp.maximum(at(curvature, i) + vectors.whole(curvature) - 2 * row_i, least)
     j = argmax(violations**2 * largest / bends, vectors.largest)
 
-    violation = gain - at(residual, j) - at(fall, j)
+    # At the optimum j can be i, and in this order the violation is then never above zero.
+    violation = gain - (at(residual, j) + at(fall, j))
     bend = jnp.maximum(at(curvature, i) + at(curvature, j) - 2 * at(row_i, j), least)
     first, second = (jax.tree.map(functools.partial(at, index=k), variables) for k in (i, j))
     old_i, old_j = at(coef, i), at(coef, j)
