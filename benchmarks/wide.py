@@ -19,13 +19,12 @@ from benchmarks.wide_jobs import JOBS
 SIZES = (200, 5000, 50000)
 
 
-def timed(action):
-    """The first time, the best later one, and the result's quality."""
-    results = []
-    times = [seconds(lambda: results.append(action()))]
-    while len(times) < 2 or (len(times) < 5 and sum(times[1:]) < 0.3):
+def best_later(action):
+    """The best of up to five calls, or of one if it is slow."""
+    times = [seconds(action)]
+    while len(times) < 5 and sum(times) < 0.3:
         times.append(seconds(action))
-    return times[0], min(times[1:]), results[0]
+    return min(times)
 
 
 def quality(judge, result):
@@ -41,9 +40,9 @@ def peer_worker(connection):
             results = []
             first = seconds(lambda action=action, results=results: results.append(action()))
             signal.setitimer(signal.ITIMER_REAL, 0)
-            connection.send(
-                (min(first, timed(action)[1]) if first < 0.5 else first, quality(judge, results[0]))
-            )
+            # A first call also pays for the first touch of its memory, which matters less in a long one.
+            later = best_later(action) if first < 10 else first
+            connection.send((min(first, later), quality(judge, results[0])))
 
 
 class Peers:
@@ -88,8 +87,9 @@ class Peers:
 def compare(name, size, peers, patience):
     with tempfile.TemporaryDirectory() as folder:
         action, judge = JOBS[name].prepare("kernax", size, folder)
-        cold, warm, result = timed(action)
-        ours = quality(judge, result)
+        results = []
+        cold, warm = seconds(lambda: results.append(action())), best_later(action)
+        ours = quality(judge, results[0])
     time, theirs, library = peers.fastest(name, size, max(patience * warm, 3))
     return Row(name, size, cold, warm, JOBS[name].baseline or library, time, ours, theirs)
 
@@ -121,7 +121,7 @@ def main():
     parser.add_argument("names", nargs="*", help=f"by default, all of: {', '.join(JOBS)}")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
     parser.add_argument(
-        "--patience", type=float, default=8, help="stop a peer at this many times kernax's time"
+        "--patience", type=float, default=6, help="stop a peer at this many times kernax's time"
     )
     arguments, peers, rows = parser.parse_args(), Peers(), []
     for name in arguments.names or JOBS:

@@ -138,6 +138,7 @@ def test_several_targets(float64):
     assert_matches_differences(jax.grad(function)(point), function, point)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "is_traced"), [("squared", False), ("epsilon_insensitive", False), ("huber", True)]
 )
@@ -175,6 +176,7 @@ class Pinball(losses.Loss):
         return jnp.maximum(self.quantile * (y - f), (self.quantile - 1) * (y - f))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "n_centers", "loss"),
     [("hinge", "all", None), ("huber", 30, None), ("joint_hinge", 30, None), ("quantile", 30, Pinball)],
@@ -238,6 +240,7 @@ def test_hard_margin_and_rows_of_weight_zero(float64):
     assert_matches_differences(jax.grad(hard)({"gamma": np.ones(3)}), hard, {"gamma": np.ones(3)})
 
 
+@pytest.mark.slow
 def test_gradient_holds_no_square_matrix():
     def objective(gamma, X, y):
         return kernax.fit(RBF(gamma), losses.Hinge(), X, y, solver="exact")(X).sum()

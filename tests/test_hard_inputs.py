@@ -122,6 +122,7 @@ def test_one_column_near_1e7(model):
     assert np.isfinite(scores(model, X)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [SVR(), SGD_REGRESSOR, KernelRegressor()], ids=repr)
 @pytest.mark.parametrize("degree", [10, 40, 400])
 def test_polynomial_of_high_degree(model, degree):

@@ -24,6 +24,7 @@ def true_objective(model, loss, X, y):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("C", [1e-3, 10.0])
 def test_blocks_of_centres_reach_the_objective_of_whole_matrices(C, monkeypatch):
     X, y = classification(6000, d=5)
@@ -117,6 +118,7 @@ def on_disk(tmp_path, monkeypatch):
     return store
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "kernel", "dtype"),
     [("hinge", "rbf", np.float32), ("huber", "rbf", np.int16), ("logistic", "linear", float)],
@@ -157,6 +159,7 @@ def test_a_thousand_classes_hold_no_array_of_rows_by_classes():
     assert model.score(X, y) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "kernel", "batch"),
     [(KernelClassifier, "rbf", 50), (KernelRegressor, "rbf", 1000), (KernelRegressor, "linear", 1000)],
@@ -207,6 +210,7 @@ def one_step_at_a_time(monkeypatch):
     monkeypatch.setattr("kernax.solvers.dual.solver.FIRST_STEPS", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LONG_FITS)
 def test_a_killed_fit_resumes_to_the_same_model(name, tmp_path, monkeypatch, one_step_at_a_time):
     X, y = classification(5000)
@@ -240,6 +244,7 @@ def test_a_checkpoint_of_another_fit_is_refused(tmp_path):
     assert clone(model).set_params(max_time=100).fit(X, y).converged_
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LONG_FITS)
 def test_out_of_time_gives_the_model_so_far(name, one_step_at_a_time):
     X, y = classification(5000)

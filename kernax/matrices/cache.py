@@ -19,6 +19,8 @@ COSTLY_FEATURES = 400
 WIDTHS = (144, 36)
 # The ring must hold several products' columns at once.
 MIN_PAGES = 4608
+# Past this many rows, one problem reads too little of its matrix to repay computing all of it.
+MOST_STORED = 18432
 
 
 class NoCache(PyTree):
@@ -123,13 +125,17 @@ def prepare_for_reuse(
     is_shared = is_small and len(sizes) > 10 and not is_cheap
     # Pages are filled by short loops, which suit one CPU alone.
     can_page = not matrix.hardware.is_gpu and len(matrix.hardware.devices) == 1
-    if (is_on_host or is_shared or not (can_page or is_cheap)) and stored_bytes(matrix) <= room:
+    is_dear = is_on_host and (len(sizes) > 1 or length <= MOST_STORED)
+    if (is_dear or is_shared or not (can_page or is_cheap)) and stored_bytes(matrix) <= room:
         return store(matrix, int(room)), NoCache()
     if matrix.is_stored or not can_page or is_cheap:
         return matrix, NoCache()
-    # Clearing memory is not free, so this guesses at the need: a support vector for every six rows.
+    # Clearing memory is not free, so this guesses at the need: a support vector for every six rows
+    # or, where a miss means a call to Python, for every two.
     page = tile_length(length, PAGE)
-    n_pages = int(min(length * max(length / 6, 2304), room / matrix.dtype.itemsize)) // page
+    n_pages = (
+        int(min(length * max(length / (2 if is_on_host else 6), 2304), room / matrix.dtype.itemsize)) // page
+    )
     if is_small or n_pages < MIN_PAGES or 4 * length**2 / page > n_pages * page:
         return matrix, NoCache()  # too few pages to help, or too few to be worth their index
     return matrix, _empty(n_pages, page, length, matrix.dtype)

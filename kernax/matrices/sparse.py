@@ -1,5 +1,6 @@
 """Sparse rows. Common features go through dense products, and the long tail through SciPy's."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -75,8 +76,14 @@ def split_features(
     by_count = np.argsort(-counts, kind="stable")
     rare = X[:, by_count[n_common:]]
 
+    # The same runs come up again and again, and cutting one out costs as much as a small product.
+    @functools.lru_cache(maxsize=min(budget // (128 * X.shape[1]), 256))
+    def cut(positions: bytes, is_transposed: bool) -> sparse.csr_array:
+        rows = rare[np.frombuffer(positions, np.int32)]
+        return rows.T.tocsr() if is_transposed else rows
+
     def rare_products(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        return (rare[rows] @ rare[columns].T).toarray()
+        return (cut(rows.tobytes(), False) @ cut(columns.tobytes(), True)).toarray()
 
     common = X[:, by_count[:n_common]]
     common.resize(X.shape[0], (n_common // 128 + 1) * 128)  # so that similar data compiles nothing
