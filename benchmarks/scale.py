@@ -52,7 +52,7 @@ def centres(folder):
         return
     print("\n| Centres | Fit (s) | Epochs | Gap | Peak (MB) | Test error |\n|--:|--:|--:|--:|--:|--:|")
     for count in 4096, 8192, 16384, 32768:
-        model = kernax.KernelClassifier(C=10, gamma=0.25, n_centers=count, random_state=0, max_time=420)
+        model = kernax.KernelClassifier(C=10, gamma=0.25, n_centers=count, random_state=0, max_time=330)
         model, elapsed, megabytes, error = fit_alone(model, load, CASES["sgd-covtype"], folder)
         print_row(count, f"{elapsed:.0f}", model.n_iter_, f"{model.gap_:.3f}", megabytes, f"{error:.4f}")
 

@@ -83,7 +83,6 @@ def test_svms_have_libsvms_answer(gpu_path, name, n, n_classes):
     assert_allclose(getattr(ours, method)(X[:200]), getattr(theirs, method)(X[:200]), atol=0.01)
 
 
-@pytest.mark.slow
 def test_ridge_and_sgd(gpu_path):
     X, y = regression(2400)
     ridge = kernax.KernelRidge(kernel="rbf", gamma=0.1, memory_budget=40).fit(X, y)

@@ -11,6 +11,7 @@ import numpy as np
 
 from kernax._arrays import Array, bucket, namespace, on_host, pad, take
 from kernax.matrices.cache import NoCache, prepare_for_reuse
+from kernax.matrices.host import HostKernel
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.source import Source
 from kernax.solvers.driver import Progress, in_parallel, run
@@ -128,7 +129,9 @@ class DualSolver:
             return max(min(count, GPU_LANES, self.source.budget // 4 // lane_bytes), 1)
         if self.options.progress.checkpoint:  # it counts on the runs coming in order
             return 1
-        if length > SHARED_CORES or not isinstance(self._cache, NoCache):
+        # Neither a cache nor a Python function is safe to share among threads.
+        is_shareable = isinstance(self._cache, NoCache) and not self._matrix.kernel.contains(HostKernel)
+        if length > SHARED_CORES or not is_shareable:
             return 1
         return max(min(os.cpu_count() or 1, count if length > 576 else count // 16), 1)
 
