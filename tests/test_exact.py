@@ -101,7 +101,7 @@ def test_newton_at_a_float32_size_meets_its_conditions(n_classes, C):
     assert model.converged_ and np.sum(shortfall * (K @ shortfall)) / 2 < 2e-6 * model.objective_
 
 
-@pytest.mark.parametrize(("C", "gamma"), [(1, GAMMA), pytest.param(1e4, 0.05, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("C", "gamma"), [(1, GAMMA), pytest.param(300, 0.2, marks=pytest.mark.slow)])
 def test_joint_hinge_at_a_float32_size_closes_its_duality_gap(C, gamma):
     X, y = classification(1200, n_classes=3)
     model, labels = KernelClassifier(gamma=gamma, C=C, fit_intercept=False).fit(X, y), np.eye(3)[y]

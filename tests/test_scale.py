@@ -197,7 +197,7 @@ def test_partial_fit_goes_on_from_fit_and_checks_its_labels():
 LONG_FITS = {
     "sgd": KernelClassifier(n_centers=64, C=100),
     "stream": KernelClassifier(n_centers=64, memory_budget=1),
-    "dual": SVC(C=100),
+    "dual": SVC(C=1000, gamma=5.0),
     "cg": KernelRidge(kernel="rbf", memory_budget=30),
 }
 
