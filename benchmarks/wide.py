@@ -90,7 +90,8 @@ def compare(name, size, peers, patience):
         results = []
         cold, warm = seconds(lambda: results.append(action())), best_later(action)
         ours = quality(judge, results[0])
-    time, theirs, library = peers.fastest(name, size, max(patience * warm, 3))
+    # A peer that is stopped has no warm time, so it gets long enough for that to matter little.
+    time, theirs, library = peers.fastest(name, size, max(patience * warm, 12))
     return Row(name, size, cold, warm, JOBS[name].baseline or library, time, ours, theirs)
 
 

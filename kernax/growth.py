@@ -11,7 +11,7 @@ from kernax._arrays import Array, bucket, chunks, on_host, pad, take
 from kernax._compile import compiled
 from kernax.centers import block_length, draw_fairly, preconditioner_bytes
 from kernax.kernels import Linear
-from kernax.losses import Loss, PiecewiseQuadratic, Squared
+from kernax.losses import Loss, MulticlassHinge, PiecewiseQuadratic, Squared
 from kernax.matrices.matrix import KernelMatrix
 from kernax.solve import finish_exactly, has_exact_finish, solve
 from kernax.solvers.driver import Settings, Solution
@@ -114,7 +114,7 @@ class _AllRows(NamedTuple):
         """What a support vector costs the exact solver, against one in the dual of a single target."""
         if self.optimizer or not has_exact_finish(self.task, self.settings):
             return np.inf
-        if type(self.task.loss) is Squared:  # its targets share all their work
+        if type(self.task.loss) in (Squared, MulticlassHinge):  # their columns share all the kernel values
             return 1
         return self.task.y.shape[1] ** 0.5 if isinstance(self.task.loss, PiecewiseQuadratic) else 3
 

@@ -296,6 +296,9 @@ def test_any_batch_gives_the_same_values(case):
     model.fit(X, y)
     assert_allclose(scores(model, X[7:8]), scores(model, X)[7:8], atol=1e-12)
     assert_allclose(scores(model, X[:73])[-1], scores(model, X)[72], atol=1e-12)
+    for row, message in (np.nan * X[:1], "contains NaN"), (X[:1, :2], "has 2 features"):
+        with pytest.raises(ValueError, match=message):
+            scores(model, row)
 
 
 def test_untidy_and_very_wide_sparse_rows(case):

@@ -82,6 +82,8 @@ class KernelEstimator(Estimator):
 
     def _read(self, X: Any, reset: bool) -> Any:
         """X as a float array or a canonical sparse one. A plain callable may take anything at all."""
+        if not reset and self._is_one_clean_row(X):
+            return X
         if self._is_plain_callable:
             return validate_data(self, X, reset=reset, skip_check_array=True)
         if self._is_precomputed and sparse.issparse(X):
@@ -95,6 +97,12 @@ class KernelEstimator(Estimator):
         dtype = "numeric" if is_large_file(X) else [np.float64, np.float32]
         X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=dtype)
         return canonical(X) if sparse.issparse(X) else X
+
+    def _is_one_clean_row(self, X: Any) -> bool:
+        """scikit-learn's checks would take a fifth of the time that predicting it does."""
+        is_row = type(X) is np.ndarray and X.shape == (1, getattr(self, "n_features_in_", 0))
+        is_named = hasattr(self, "feature_names_in_")
+        return is_row and not is_named and X.dtype in (np.float32, np.float64) and np.isfinite(X).all()
 
     def _read_weights(self, sample_weight: Any, X: Any, y: np.ndarray) -> np.ndarray:
         if _num_samples(X) != len(y):

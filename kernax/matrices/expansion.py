@@ -1,5 +1,6 @@
 """Prediction: a fixed sum of kernel functions, evaluated on any number of rows in bounded memory."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -71,8 +72,8 @@ class Expansion:
 
     @property
     def groups(self) -> list[slice]:
-        ends = np.cumsum(self.group_sizes)
-        return [slice(end - size, end) for end, size in zip(ends, self.group_sizes, strict=True)]
+        edges = itertools.accumulate(self.group_sizes.tolist(), initial=0)
+        return list(itertools.starmap(slice, itertools.pairwise(edges)))
 
     def _once(self, name: Any, make: Callable[[], Any]) -> Any:
         if name not in self._ready:
