@@ -69,6 +69,15 @@ class _Iterate(NamedTuple):
     n_moves: Array
 
 
+class _Change(NamedTuple):
+    """A variable's new value."""
+
+    position: Array
+    value: Array
+    size: Array
+    """In units of the residuals."""
+
+
 class _Constants(NamedTuple):
     block: Array
     variables: Variables
@@ -129,35 +138,43 @@ _FUSED = {n_groups: functools.partial(_iterate_fused, n_groups) for n_groups in 
 
 
 def _iterate(n_groups: int, vectors: Any, constants: _Constants, start: _Iterate) -> _Iterate:
+    # Changes are recorded at the start of the next step, or XLA would copy each vector to change it.
+    def step(carry: tuple[Array, _Iterate, list[_Change]], _: None) -> tuple[tuple, None]:
+        turn, state = carry[0], _record(vectors, constants, *carry[1:])
+        return (turn + 1, *_step(n_groups, vectors, constants, turn, state)), None
+
     def burst(carry: tuple[Array, _Iterate, Array]) -> tuple[Array, _Iterate, Array]:
         turn, before, _ = carry
-
+        none = _Change(jnp.int32(0), vectors.at(before.coef, 0), jnp.zeros((), before.residual.dtype))
         # A loop of fixed length does not make a GPU wait for the host.
-        def step(carry: tuple[Array, _Iterate], _: None) -> tuple[tuple[Array, _Iterate], None]:
-            return (carry[0] + 1, _step(n_groups, vectors, constants, *carry)), None
-
-        (turn, state), _ = lax.scan(step, (turn, before), length=STEPS_BETWEEN_CHECKS)
+        (turn, *last), _ = lax.scan(step, (turn, before, [none, none]), length=STEPS_BETWEEN_CHECKS)
+        state, group = _record(vectors, constants, *last), vectors.whole(constants.variables.group)
         gains, losses = state.residual + state.rise, state.residual + state.fall
-        pairs = by_group(gains, losses, vectors.whole(constants.variables.group), n_groups, vectors.largest)
+        pairs = by_group(gains, losses, group, n_groups, vectors.largest)
         gap = functools.reduce(jnp.maximum, [gain - loss for gain, loss in pairs])
         is_short = gap * constants.unit > constants.target
+        # This keeps the largest scores near zero, where `argmax` has digits to spare.
+        shifts = [jnp.where(jnp.isfinite(gain), gain, 0) for gain, _ in pairs]
+        state = state._replace(residual=state.residual - of_group(shifts, group))
         return turn, state, is_short & (turn < constants.max_steps) & (state.n_moves > before.n_moves)
 
     return lax.while_loop(lambda carry: carry[2], burst, (jnp.int32(0), start, constants.max_steps > 0))[1]
 
 
-def _step(n_groups: int, vectors: Any, constants: _Constants, turn: Array, state: _Iterate) -> _Iterate:
+def _step(
+    n_groups: int, vectors: Any, constants: _Constants, turn: Array, state: _Iterate
+) -> tuple[_Iterate, list[_Change]]:
     """Raise the variable i that gains most, and lower the j that makes the best partner for it."""
     block, variables, curvature, largest, unit, _, max_steps = constants
     coef, residual, rise, fall, n_moves = state
-    at, put = vectors.at, vectors.put
+    at = vectors.at
     # Flat or concave directions are given this curvature, so that the step runs to a bound.
     least = 4 * jnp.finfo(block.dtype).eps * largest
     in_turn = vectors.whole(variables.group) == turn % n_groups if n_groups > 1 else True
     i = argmax(jnp.where(in_turn, residual + rise, -jnp.inf), vectors.largest)
     row_i, gain = at(block, i), at(residual, i) + at(rise, i)
-    violations = jnp.where(in_turn, jnp.maximum(gain - residual - fall, 0), 0)
-    bends = jnp.maximum(at(curvature, i) + vectors.whole(curvature) - 2 * row_i, least)
+    violations = jnp.where(in_turn, _at_least(gain - residual - fall, 0), 0)
+    bends = _at_least(at(curvature, i) + vectors.whole(curvature) - 2 * row_i, least)
     j = argmax(violations**2 * largest / bends, vectors.largest)
 
     # At the optimum j can be i, and in this order the violation is then never above zero.
@@ -170,15 +187,27 @@ def _step(n_groups: int, vectors: Any, constants: _Constants, turn: Array, state
     floor = jnp.where((old_j > 0) & (second.epsilon > 0), jnp.maximum(second.lower, 0), second.lower)
     amount = jnp.minimum(unit * violation / bend, jnp.minimum(ceiling - old_i, old_j - floor))
     is_pair = (first.group == turn % n_groups) & (second.group == first.group) if n_groups > 1 else True
-    amount = jnp.where((violation > 0) & is_pair & (turn < max_steps), amount, 0)
+    amount = jnp.where((amount > 0) & is_pair & (turn < max_steps), amount, 0)
     new_i = jnp.where(amount >= ceiling - old_i, ceiling, old_i + amount)
     new_j = jnp.where(amount >= old_j - floor, floor, old_j - amount)
 
-    # Taking off the gain too keeps the largest scores near zero, where `argmax` has digits to spare.
     moved = (amount / unit).astype(block.dtype)
-    residual = residual - moved * (row_i - at(block, j)) - jnp.where(in_turn & (amount > 0), gain, 0)
-    for k, variable, new, change in ((i, first, new_i, moved), (j, second, new_j, -moved)):
-        coef = put(coef, k, new)
-        residual = put(residual, k, at(residual, k) - change * variable.ridge)
-        rise, fall = put(rise, k, variable.rise(new) / unit), put(fall, k, variable.fall(new) / unit)
-    return _Iterate(coef, residual, rise, fall, n_moves + (amount > 0))
+    state = state._replace(residual=residual - moved * (row_i - at(block, j)), n_moves=n_moves + (amount > 0))
+    return state, [_Change(i, new_i, moved), _Change(j, new_j, -moved)]
+
+
+def _record(vectors: Any, constants: _Constants, state: _Iterate, changes: list[_Change]) -> _Iterate:
+    """Bring the changed variables' own entries up to date."""
+    at, put, unit = vectors.at, vectors.put, constants.unit
+    coef, residual, rise, fall, n_moves = state
+    for k, value, size in changes:
+        variable = jax.tree.map(functools.partial(at, index=k), constants.variables)
+        coef = put(coef, k, value)
+        residual = put(residual, k, at(residual, k) - size * variable.ridge)
+        rise, fall = put(rise, k, variable.rise(value) / unit), put(fall, k, variable.fall(value) / unit)
+    return _Iterate(coef, residual, rise, fall, n_moves)
+
+
+def _at_least(values: Array, least: Array) -> Array:
+    """`jnp.maximum` without its care for NaN, which takes five instructions in place of one."""
+    return jnp.where(values > least, values, least)
