@@ -10,6 +10,13 @@ from kernax._pytree import static
 from kernax.kernels.base import Kernel, StationaryKernel, VectorKernel
 from kernax.kernels.featurewise import reduce_features
 
+# Past this many features, a copy of the rows costs more than the passes that it saves.
+FEW_FEATURES = 128
+
+
+def _inner_products(X: Array, Z: Array) -> Array:
+    return jnp.matmul(X, Z.T, precision="highest")
+
 
 class EuclideanKernel(VectorKernel):
     """An elementwise `formula` of the inner products ⟨x, z⟩ = Σ_f metric_f x_f z_f."""
@@ -22,9 +29,11 @@ class EuclideanKernel(VectorKernel):
         raise NotImplementedError
 
     def __call__(self, X: Array, Z: Array) -> Array:
-        weighted = Z * self.metric
-        xz = jnp.matmul(X, weighted.T, precision="highest")
-        return self.formula(xz, jnp.sum(X * self.metric * X, 1)[:, None], jnp.sum(weighted * Z, 1))
+        xz = _inner_products(X, Z * self.metric)
+        return self.formula(xz, self._squared_norms(X), self._squared_norms(Z).T)
+
+    def _squared_norms(self, X: Array) -> Array:
+        return jnp.sum(X * self.metric * X, 1, keepdims=True)
 
     @property
     def has_product_form(self) -> bool:
@@ -88,6 +97,15 @@ class DistanceKernel(EuclideanKernel, StationaryKernel):
     def formula(self, xz: Array, xx: Array, zz: Array) -> Array:
         return self.profile(jnp.maximum(xx + zz - 2 * xz, 0))
 
+    def __call__(self, X: Array, Z: Array) -> Array:
+        if X.shape[1] > FEW_FEATURES:
+            return super().__call__(X, Z)
+        # With one more column the product adds Z's norms too, which saves two passes over the block.
+        # X's stay outside it: their sum is what makes XLA fuse the profile with the product.
+        left = jnp.pad(X, ((0, 0), (0, 1)), constant_values=1)
+        right = jnp.hstack([-2 * self.metric * Z, self._squared_norms(Z)])
+        return self.profile(jnp.maximum(self._squared_norms(X) + _inner_products(left, right), 0))
+
 
 class RBF(DistanceKernel):
     """exp(−γ‖x − z‖²), or exp(−Σ_f γ_f (x_f − z_f)²) with a γ for each feature.
@@ -128,7 +146,7 @@ class Exponential(DistanceKernel):
 
     def __call__(self, X: Array, Z: Array) -> Array:
         if not needs_differences(self, X.shape[1]):
-            return super().__call__(X, Z)
+            return EuclideanKernel.__call__(self, X, Z)
         return self.profile(reduce_features(lambda x, z, gamma: (gamma * (x - z)) ** 2, X, Z, self.gamma))
 
     def formula(self, xz: Array, xx: Array, zz: Array) -> Array:
