@@ -16,15 +16,22 @@ def reduce_features(
     term: Callable[[Array, Array, Array], Array], X: Array, Z: Array, gamma: Array, multiply: bool = False
 ) -> Array:
     """Σ_f or Π_f of term(x_f, z_f, γ_f) for every pair of rows, with no rows × rows × features array."""
-    dtype = jnp.result_type(X, Z, gamma, float)
-    features = (X.T.astype(dtype), Z.T.astype(dtype), jnp.broadcast_to(gamma, X.shape[1:]).astype(dtype))
+    dtype, n_features = jnp.result_type(X, Z, gamma, float), X.shape[1]
+    # Each pass over the block takes a group of features, padded with some whose γ is 0. XLA's code is five
+    # to ten times slower for one pass, or for more than two unless their groups are of 16.
+    size = min(-(-n_features // 2), 16) or 1
+    n_passes = max(-(-n_features // size), 2)
+    padding = ((0, 0), (0, n_passes * size - n_features))
+    parts = (X, Z, jnp.broadcast_to(gamma, (1, n_features)))
+    features = [jnp.pad(part.astype(dtype), padding).T.reshape(n_passes, size, -1) for part in parts]
 
-    def include(total: Array, feature: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        value = term(feature[0][:, None], feature[1], feature[2])
-        return (total * value if multiply else total + value), None
+    def include(total: Array, group: list[Array]) -> tuple[Array, None]:
+        for x, z, weight in zip(*group, strict=True):
+            value = term(x[:, None], z, weight)
+            total = total * value if multiply else total + value
+        return total, None
 
-    # Unrolling fuses many features into one pass over the block.
-    return lax.scan(include, jnp.full((len(X), len(Z)), multiply, dtype), features, unroll=16)[0]
+    return lax.scan(include, jnp.full((len(X), len(Z)), multiply, dtype), features)[0]
 
 
 class Laplacian(StationaryKernel):
