@@ -12,7 +12,8 @@ from kernax._hardware import Hardware
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# With these, JAX 0.10 compiles for the CPU in half the time, but its float64 exp is ten times slower.
+# With these, JAX 0.10 compiles for the CPU in half the time. Its exp is then several times slower, except
+# in float32 where it is fused with a large product.
 _LEAN = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
 
 

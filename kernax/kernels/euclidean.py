@@ -10,9 +10,6 @@ from kernax._pytree import static
 from kernax.kernels.base import Kernel, StationaryKernel, VectorKernel
 from kernax.kernels.featurewise import reduce_features
 
-# Past this many features, a copy of the rows costs more than the passes that it saves.
-FEW_FEATURES = 128
-
 
 def _inner_products(X: Array, Z: Array) -> Array:
     return jnp.matmul(X, Z.T, precision="highest")
@@ -98,7 +95,7 @@ class DistanceKernel(EuclideanKernel, StationaryKernel):
         return self.profile(jnp.maximum(xx + zz - 2 * xz, 0))
 
     def __call__(self, X: Array, Z: Array) -> Array:
-        if X.shape[1] > FEW_FEATURES:
+        if X.shape[1] > len(Z) / 2:  # copying X would cost more than it saves
             return super().__call__(X, Z)
         # With one more column the product adds Z's norms too, which saves two passes over the block.
         # X's stay outside it: their sum is what makes XLA fuse the profile with the product.

@@ -65,7 +65,8 @@ def to_buffer(
         buffer = aligned_zeros((length, *leaf.shape[1:]), target)
         for chunk in chunks(len(index), math.prod(leaf.shape[1:])):
             buffer[chunk] = _shifted(leaf, index[chunk], origin)
-        return jax.device_put(buffer, sharding)
+        # A compiled program takes in a single row sooner than `device_put` does.
+        return buffer if length == 1 and sharding is None else jax.device_put(buffer, sharding)
 
     return jax.tree.map(convert, rows)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernax._arrays import Array, bucket, namespace, on_host, pad, take
+from kernax.kernels import RBF, Linear, Polynomial
 from kernax.matrices.cache import NoCache, prepare_for_reuse
 from kernax.matrices.host import HostKernel
 from kernax.matrices.matrix import KernelMatrix
@@ -145,7 +146,9 @@ class DualSolver:
             return [Outcome._make(fields) for fields in zip(*together, strict=True)]
 
         def run_lane(batch: Batch, start: Array) -> Outcome:
-            lean = self._matrix.dtype == np.float32 and not is_gpu
+            # A lean program is slow to form the small blocks of many problems, and those of other kernels.
+            is_plain = isinstance(self._matrix.kernel, RBF | Polynomial | Linear) and len(start) <= 10
+            lean = is_plain and self._matrix.dtype == np.float32 and not is_gpu
             first_steps = FIRST_STEPS if batch.sets_per_step == SETS_PER_STEP else 1
             state = run(batch, batch.start(start, self._cache), progress, first_steps, lean)
             self._cache = state.cache
