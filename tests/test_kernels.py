@@ -70,6 +70,18 @@ def test_gram_matches_an_independent_formula(name, float64):
         assert_allclose(from_products, expected, rtol=1e-10, atol=1e-12)
 
 
+@pytest.mark.parametrize("n_features", [1, 7, 37])
+def test_padding_features_changes_nothing(n_features, float64):
+    A, B = np.random.default_rng(0).uniform(size=(2, 20, n_features))
+    for kernel, expected in [
+        (kernels.Laplacian(0.1), pairwise.laplacian_kernel(A, B, 0.1)),
+        (kernels.Chi2(0.1), pairwise.chi2_kernel(A, B, 0.1)),
+        (kernels.BSpline(0.3), spline(A, B, 0.3, 3)),
+        (kernels.RBF(0.1), pairwise.rbf_kernel(A, B, 0.1)),
+    ]:
+        assert_allclose(kernel(A, B), expected, rtol=1e-10)
+
+
 @given(st.integers(1, 700), st.integers(1, 700), st.sampled_from([(), (3,)]))
 def test_matvec_is_the_dense_product(n_rows, n_columns, extra):
     rng = np.random.default_rng(n_rows)

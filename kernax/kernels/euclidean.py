@@ -143,7 +143,7 @@ class Exponential(DistanceKernel):
 
     def __call__(self, X: Array, Z: Array) -> Array:
         if not needs_differences(self, X.shape[1]):
-            return EuclideanKernel.__call__(self, X, Z)
+            return EuclideanKernel.__call__(self, X, Z)  # through `formula`, which finds the repeats
         return self.profile(reduce_features(lambda x, z, gamma: (gamma * (x - z)) ** 2, X, Z, self.gamma))
 
     def formula(self, xz: Array, xx: Array, zz: Array) -> Array:

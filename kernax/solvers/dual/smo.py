@@ -75,7 +75,7 @@ class _Change(NamedTuple):
     position: Array
     value: Array
     size: Array
-    """In units of the residuals."""
+    """How far it moved, in units of the residuals."""
 
 
 class _Constants(NamedTuple):
@@ -145,10 +145,10 @@ def _iterate(n_groups: int, vectors: Any, constants: _Constants, start: _Iterate
 
     def burst(carry: tuple[Array, _Iterate, Array]) -> tuple[Array, _Iterate, Array]:
         turn, before, _ = carry
-        none = _Change(jnp.int32(0), vectors.at(before.coef, 0), jnp.zeros((), before.residual.dtype))
+        idle = _Change(jnp.int32(0), vectors.at(before.coef, 0), jnp.zeros((), before.residual.dtype))
         # A loop of fixed length does not make a GPU wait for the host.
-        (turn, *last), _ = lax.scan(step, (turn, before, [none, none]), length=STEPS_BETWEEN_CHECKS)
-        state, group = _record(vectors, constants, *last), vectors.whole(constants.variables.group)
+        (turn, state, changes), _ = lax.scan(step, (turn, before, [idle, idle]), length=STEPS_BETWEEN_CHECKS)
+        state, group = _record(vectors, constants, state, changes), vectors.whole(constants.variables.group)
         gains, losses = state.residual + state.rise, state.residual + state.fall
         pairs = by_group(gains, losses, group, n_groups, vectors.largest)
         gap = functools.reduce(jnp.maximum, [gain - loss for gain, loss in pairs])
