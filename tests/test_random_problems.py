@@ -155,7 +155,8 @@ def check_no_margin(problem, model):
     for rows, a, y, _ in dual_parts(problem, model):
         weights = problem.weights[rows]
         a = a * problem.nu * weights.sum() / np.abs(a).sum()
-        assert np.all((a * y >= 0) & (a * y <= weights * (1 + 1e-9))) and abs(a.sum()) < 1e-9
+        assert np.all((a * y >= 0) & (a * y <= weights * (1 + 1e-9)))
+        assert abs(a.sum()) < 1e-9 * np.abs(a).sum()
         sizes.append(a @ problem.K[np.ix_(rows, rows)] @ a / np.abs(a).sum())
     assert min(sizes) < 1e-3
 

@@ -37,6 +37,7 @@ class Distinct:
         before = np.cumsum(share, axis=0) - share
         before -= before[np.searchsorted(group, group)]
         used = np.maximum(np.abs(coef) / (bound * self.weights[:, None]), 1e-300)[group]
+        # A sliver left by rounding is dropped, or it would make one more support vector.
         portions = np.clip(used - before, 0, share) * (used > before * (1 + 1e-9))
         filled[repeated] = coef[group] * portions / used
         return filled
