@@ -403,10 +403,11 @@ def test_a_job_past_the_budget_is_refused_with_its_size(model):
 UNDER_A_CAP = """
 import re, resource, sys, kernax
 from problems import classification
+from sklearn.base import clone
 def size(name):
     return 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 model, (X, y) = eval(sys.argv[1]).set_params(memory_budget=400), classification(30000, d=int(sys.argv[2]))
-model.fit(X[:3000], y[:3000])
+clone(model).set_params(max_iter=1).fit(X, y)  # the budget leaves out compiling
 before, cap = size("VmRSS"), size("VmData") + 2**30
 resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 model.fit(X, y).predict(X)
