@@ -154,11 +154,9 @@ class Round(PyTree):
         share = jnp.minimum((FORGETTING + 1) / (state.n_steps // self.n_batches).astype(self.risk.y.dtype), 1)
         memory = blend(state.candidate.memory, state.memory, share)
         answer, scores = self.risk.assess(state.candidate, memory, self.preconditioner.mean)
-        is_better = jnp.where(
-            jnp.isfinite(state.best.gap),
-            answer.gap < state.best.gap,
-            answer.objective <= state.best.objective,
-        )
+        # Objectives only decide between answers that both lack a bound.
+        is_lower = jnp.isinf(state.best.gap) & (answer.objective <= state.best.objective)
+        is_better = (answer.gap < state.best.gap) | is_lower
         best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), answer, state.best)
         epoch, gap = state.status.n_iter + 1, best.gap.max()
         is_stuck = jnp.any((best.gap > self.tol) & (best.rounding > jnp.maximum(self.tol, best.gap) / 2))
