@@ -16,7 +16,7 @@ PAGE = 1152
 # With fewer features than this, an entry is computed about as fast as it is written and read back.
 COSTLY_FEATURES = 400
 # Missing pages are computed this many at a time: in wide products where possible, then in narrow ones.
-WIDTHS = (144, 36)
+WIDTHS = (144, 32)
 # The ring must hold several products' columns at once.
 MIN_PAGES = 4608
 # Past this many rows, one problem reads too little of its matrix to repay computing all of it.
@@ -88,7 +88,10 @@ class PageCache(PyTree):
 
     def _write(self, matrix: KernelMatrix, run: Array, columns: Selection) -> "PageCache":
         page = self.pages.shape[1]
-        block = matrix.block(columns.index, jnp.minimum(run * page + jnp.arange(page), matrix.n_rows - 1))
+        rows = jnp.minimum(run * page + jnp.arange(page), matrix.n_rows - 1)
+        # XLA is quickest with the few columns as a product's second factor, and SciPy with them first.
+        is_on_host = matrix.kernel.contains(HostKernel)
+        block = matrix.block(columns.index, rows) if is_on_host else matrix.block(rows, columns.index).T
         # A block is written in one piece, so one that would pass the end of the ring starts a new lap.
         room = self._capacity - self.n_written % self._capacity
         first = self.n_written + jnp.where(columns.size > room, room, 0)
@@ -132,7 +135,7 @@ def prepare_for_reuse(
         return matrix, NoCache()
     # Clearing memory is not free, so this guesses at the need: a support vector for every six rows
     # or, where a miss means a call to Python, for every two.
-    page = tile_length(length, PAGE)
+    page = tile_length(length, PAGE if len(sizes) > 1 else 2 * PAGE)  # class pairs want only some runs
     n_pages = (
         int(min(length * max(length / (2 if is_on_host else 6), 2304), room / matrix.dtype.itemsize)) // page
     )

@@ -55,6 +55,7 @@ class Expansion:
         row_bytes = 8 * (result[0].size + (2048 if is_split else X.shape[1]))
         most = MAX_CHUNK_ROWS * (32 if Hardware.current().is_gpu else 1)
         with jax.enable_x64(True):
+            # A chunk is copied and padded on its way in, and shares the budget with the model.
             for chunk in chunks(n_rows, 1, min(most, self.budget // (16 * row_bytes))):
                 result[chunk] = self._on_sparse(X[chunk]) if is_split else self._on_dense(dense(X[chunk]))
         return result

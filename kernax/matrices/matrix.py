@@ -24,6 +24,8 @@ GPU_STRETCH = 8
 # The block that a round trip forms and reads back.
 TRIP_ENTRIES = 2304 * 2304
 MAX_STRIPS = 16
+# From this many numbers in a row, a CPU spends its time on the inner products, not on the formula.
+LONG_ROW = 256
 
 
 class Selection(NamedTuple):
@@ -93,6 +95,14 @@ class KernelMatrix(PyTree):
 
     def block(self, rows: Array, columns: Array) -> Array:
         return self._evaluate(self.fetch(rows), take(self.Z, columns))
+
+    def square(self, rows: Array) -> Array:
+        """The block of these rows against themselves, in a symmetric matrix."""
+        if not self._has_long_rows:
+            return self.block(rows, rows)
+        half = len(rows) // 2
+        left, corner = self.block(rows, rows[:half]), take(self.Z, rows[half:])
+        return jnp.hstack([left, jnp.vstack([left[half:].T, self._evaluate(corner, corner)])])
 
     def strip(self, rows: Array) -> Array:
         """The block of these rows against every column."""
@@ -165,6 +175,10 @@ class KernelMatrix(PyTree):
         return sums.sum(0), jax.tree.map(lambda leaf: leaf.reshape(len(rows), *leaf.shape[2:]), notes)
 
     @property
+    def _has_long_rows(self) -> bool:
+        return self.row_length >= LONG_ROW and not self.hardware.is_gpu
+
+    @property
     def _stretch(self) -> int:
         return GPU_STRETCH if self.hardware.is_gpu else 1
 
@@ -178,7 +192,9 @@ class KernelMatrix(PyTree):
         return self.kernel, take(self.X, rows.index), take(self.Z, columns.index), V, sizes
 
     def _tiled_product(self, V: Array, rows: Selection, columns: Selection, divisor: int = 1) -> Array:
-        height = tile_length(len(rows.index), TILE_ROWS * self._stretch // divisor)
+        # A squarer tile reads long rows fewer times.
+        tallest = TILE_ROWS * self._stretch // (2 if self._has_long_rows else divisor)
+        height = tile_length(len(rows.index), tallest)
         width = tile_length(len(columns.index), TILE_ENTRIES * self._stretch**2 // divisor // height)
         column_tiles = split((take(self.Z, columns.index), V.astype(self.dtype)), width)
         zeros = jnp.zeros((height, V.shape[1]), V.dtype)

@@ -87,7 +87,7 @@ class Decomposition(PyTree):
         return gains, losses, Extremes.of(gains, losses, self.variables.group, self.n_groups)
 
     def _block(self, rows: Array) -> Array:
-        block = self.matrix.block(jnp.maximum(rows, 0), jnp.maximum(rows, 0))
+        block = self.matrix.square(jnp.maximum(rows, 0))
         if not self.has_slack:
             return block
         is_real = (rows >= 0).astype(block.dtype)
