@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -17,6 +18,12 @@ for name, value in CACHE.items():
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=12, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def repeatable():
+    """An estimator with no `random_state` draws from NumPy's global generator."""
+    np.random.seed(0)
 
 
 @pytest.fixture

@@ -106,6 +106,15 @@ def test_auto_warns_when_memory_stops_it():
         assert KernelRegressor(memory_budget=2, max_iter=100).fit(X, y).centers_limit_ == "memory_budget"
 
 
+@pytest.mark.parametrize("seed", [72, 94, 97])
+def test_a_start_too_fine_for_float32_is_still_certified(seed):
+    """The last fit of a growth starts at a float64 answer, which no float32 step improves on."""
+    X, y = regression(5000)
+    model = KernelRegressor(max_centers=128, max_iter=100, random_state=seed).fit(X, y)
+    assert model.converged_
+    assert model.n_iter_ < 20
+
+
 @pytest.fixture
 def on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "LARGE_FILE", 0)
