@@ -67,6 +67,13 @@ def test_optimality_conditions_hold_with_any_cache(settings):
         assert margins[(signs != 0) & (abs(a) < 1)].min() > 1 - 1.2e-3 and margins[a != 0].max() < 1 + 1.2e-3
 
 
+def test_one_problem_on_long_rows_matches_libsvm():
+    X, y = classification(3000)
+    X = X @ np.random.default_rng(0).normal(size=(3, 400)) / 20
+    ours, theirs = both("SVC", X, y, gamma=2)
+    assert_allclose(scores(ours, X[:500]), scores(theirs, X[:500]), atol=0.01)
+
+
 def test_float64_takes_over_where_float32_is_too_coarse():
     X, y = classification(2000)
     ours, theirs = both("SVC", X, y, C=1e5, gamma=1e-3)

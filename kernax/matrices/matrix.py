@@ -97,7 +97,7 @@ class KernelMatrix(PyTree):
         return self._evaluate(self.fetch(rows), take(self.Z, columns))
 
     def square(self, rows: Array) -> Array:
-        """The block of these rows against themselves, in a symmetric matrix."""
+        """These rows of a symmetric matrix against themselves. Long rows repay mirroring a quarter of it."""
         if not self._has_long_rows:
             return self.block(rows, rows)
         half = len(rows) // 2
