@@ -14,6 +14,7 @@ from problems import (
     regression,
 )
 from sklearn import svm
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import rbf_kernel, sigmoid_kernel
@@ -199,6 +200,18 @@ def test_warm_start_saves_epochs(parameters):
     cold, first = model.fit(X, y).n_iter_, model.objective_
     assert model.fit(X, y).n_iter_ < cold
     assert_allclose(model.objective_, first, rtol=0.01)
+
+
+@pytest.mark.parametrize(("seed", "C", "gamma"), [(78, 46, 0.34), (150, 50, 1.2), (165, 2, 1.1)])
+def test_crowded_centres_converge_cold_and_warm(seed, C, gamma):
+    """On a plane, K_zz is singular to rounding: float32 must give way, and float64 must be accepted."""
+    X, y = regression(5000, seed=seed, noise=0.05)
+    X[:, 1] = 0
+    model = KernelRegressor("huber", C=C, gamma=gamma, n_centers=128, random_state=seed, warm_start=True)
+    best = clone(model).set_params(solver="exact", C=2 * C).fit(X, y).objective_
+    assert model.set_params(max_iter=100).fit(X, y).converged_
+    assert model.set_params(C=2 * C).fit(X, y).converged_
+    assert_allclose(model.objective_, best, rtol=0.01)
 
 
 def test_seed_decides_the_model():

@@ -67,6 +67,13 @@ class Basis(PyTree):
         """For each column, what jitter has added to ½‖f‖²."""
         return jnp.zeros_like(weights[0])
 
+    def avoidable_blur(self, weights: Array) -> Array:
+        """For each column, how much lower the optimum may be in float64, whose jitter is the least there is.
+
+        It is lower by at least the blur, and three times that covered every trial.
+        """
+        return 3 * self.blur(weights) * (self.matrix.dtype != jnp.float64)
+
     def penalty(self, weights: Array, values: Array | None = None) -> tuple[Array, Array]:
         """½‖f‖² for each column, and the `overlap`. `values` is for a basis whose norm needs them."""
         overlap = self.overlap(weights)

@@ -42,7 +42,7 @@ class Answer(NamedTuple):
     objective: Array
     gap: Array
     rounding: Array
-    """The part of the gap that is due to limited precision."""
+    """The share of the gap that is due to limited precision."""
 
 
 class Risk(PyTree):
@@ -95,16 +95,15 @@ class Risk(PyTree):
         imbalance += self.fit_intercept * pool(jnp.abs(total.intercept)) * self.typical_residual
         error = rounding(basis.matrix.entry_error, basis.coefficients(function.weights))
         error += jnp.finfo(scores.dtype).eps * jnp.abs(function.intercept)
-        # Without jitter the optimum is lower by at least the blur; three times that covered every trial.
         imprecision = pool(
-            3 * basis.blur(function.weights) + error * jnp.linalg.norm(self.cost * pull, axis=0)
+            basis.avoidable_blur(function.weights) + error * jnp.linalg.norm(self.cost * pull, axis=0)
         )
 
         gap = jnp.maximum(slack + imbalance + imprecision, 0)
         # Outliers add a large loss that no model can remove. Counting it would excuse a poor fit elsewhere.
         size = penalty + jnp.sum(self.cost * jnp.minimum(losses, self.outlying_loss), axis=0)
         relative = jnp.where(objective == 0, 0, jnp.where(gap < size, gap / (size - gap), jnp.inf))
-        return Answer(function, objective, relative, ratio(imprecision, size)), scores
+        return Answer(function, objective, relative, ratio(imprecision, gap)), scores
 
 
 def measure_risk(

@@ -159,7 +159,7 @@ class Round(PyTree):
         is_better = (answer.gap < state.best.gap) | is_lower
         best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), answer, state.best)
         epoch, gap = state.status.n_iter + 1, best.gap.max()
-        is_stuck = jnp.any((best.gap > self.tol) & (best.rounding > jnp.maximum(self.tol, best.gap) / 2))
+        is_stuck = jnp.any((best.gap > self.tol) & (best.rounding > 1 / 2))
         has_failed = is_stuck | ~jnp.all(answer.objective >= 0) | jnp.isinf(answer.objective).any()
         is_finished = (gap <= self.tol) | (epoch >= self.max_epochs) | has_failed
         is_waypoint = epoch & (epoch - 1) == 0

@@ -166,10 +166,10 @@ class Learner(PyTree):
     def describe(self, function: Function) -> tuple[Array, Array, Array]:
         """The function's coefficients, and for each problem its penalty and what rounding adds to that."""
         basis, weights = self.basis, function.weights
-        coef, blur = basis.coefficients(weights), basis.blur(weights)
+        coef, blur = basis.coefficients(weights), basis.avoidable_blur(weights)
         penalty, _ = basis.penalty(weights)
         noise = self.total_cost * self.level / LEAST_LEVEL * rounding(basis.matrix.entry_error, coef) ** 2 / 2
-        return coef, self.loss.pool(penalty), self.loss.pool(3 * blur + noise)
+        return coef, self.loss.pool(penalty), self.loss.pool(blur + noise)
 
 
 @compiled("optimizer")
