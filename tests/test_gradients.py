@@ -11,7 +11,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import kernax
 from kernax import losses
-from kernax.kernels import RBF, Linear
+from kernax.kernels import RBF, Linear, Sigmoid
 
 LOSSES = {
     "hinge": lambda _: losses.Hinge(),
@@ -122,6 +122,7 @@ def test_centres(name, float64):
         ("hinge", {"fit_intercept": False}),
         ("hinge", {"kernel": lambda _: Linear()}),
         ("squared", {"kernel": lambda _: Linear()}),
+        ("squared", {"kernel": Sigmoid}),
         ("huber", {"kernel": lambda gamma: gamma[0] * RBF(gamma[1]).on([0, 1]) + gamma[2] * Linear()}),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from problems import classification, regression
 from sklearn.base import clone
-from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.model_selection import GroupKFold, KFold, LeaveOneOut, PredefinedSplit, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -65,10 +65,11 @@ def test_many_features_of_equal_use_keep_one_gamma():
     assert np.ndim(GradientSearchCV(KernelRidge(kernel="rbf")).fit(X, y).best_params_["gamma"]) == 0
 
 
-def test_leave_one_out_is_that_of_refits():
+@pytest.mark.parametrize("kernel", ["rbf", "sigmoid"])
+def test_leave_one_out_is_that_of_refits(kernel):
     X, y = regression(40)
     weights = 1.0 + np.arange(40) % 3
-    search = GradientSearchCV(KernelRidge(kernel="rbf", fit_intercept=True), max_iter=4).fit(
+    search = GradientSearchCV(KernelRidge(kernel=kernel, fit_intercept=True), max_iter=4).fit(
         X, y, sample_weight=weights
     )
     refits = [
@@ -79,6 +80,15 @@ def test_leave_one_out_is_that_of_refits():
     assert_allclose(
         search.best_score_, 1 - np.average((y - refits) ** 2, weights=weights) / spread, rtol=1e-6
     )
+
+
+def test_an_indefinite_kernel_ends_no_worse_than_it_began():
+    random = np.random.default_rng(8)  # on these rows, the descent ends 0.06 lower
+    X = random.normal(size=(300, 4))
+    y = np.sin(X[:, 0]) + random.normal(size=300) / 10
+    search = GradientSearchCV(KernelRidge(kernel="sigmoid"), cv=KFold(3), per_feature=False).fit(X, y)
+    start = KernelRidge(kernel="sigmoid", **search.history_[0]["params"])
+    assert search.best_score_ >= cross_val_score(start, X, y, cv=KFold(3)).mean() - 1e-3
 
 
 @pytest.mark.parametrize("cv", [None, 3, GroupKFold(2), PredefinedSplit(np.repeat([-1, -1, 0], 40))])
@@ -104,14 +114,16 @@ def test_what_cannot_be_tuned_is_named():
         GradientSearchCV(SVC(kernel="precomputed")).fit(*classification())
 
 
+@pytest.mark.parametrize("kernel", ["rbf", "sigmoid"])
 @pytest.mark.parametrize(
     ("cv", "fit_intercept"),
     [(None, False), (None, True), (3, False), (KFold(4, shuffle=True, random_state=0), True)],
 )
-def test_ridge_cv_chooses_as_refits_do(cv, fit_intercept):
+def test_ridge_cv_chooses_as_refits_do(cv, fit_intercept, kernel):
     X, y = regression(50)
     y = y[:, None] + np.random.default_rng(1).normal(size=(50, 4)) * [0, 0.3, 1, 30] + 5 * fit_intercept
-    alphas, weights, K = np.logspace(-3, 3, 7), 1.0 + np.arange(50) % 3, rbf_kernel(X, gamma=0.3)
+    alphas, weights = np.logspace(-3, 3, 7), 1.0 + np.arange(50) % 3
+    K = pairwise_kernels(X, metric=kernel, gamma=0.3)
 
     def predictions(alpha, train, rows):
         system = np.pad(
@@ -133,7 +145,7 @@ def test_ridge_cv_chooses_as_refits_do(cv, fit_intercept):
         )
         for alpha in alphas
     ]
-    model = KernelRidgeCV(alphas, kernel="rbf", gamma=0.3, cv=cv, fit_intercept=fit_intercept).fit(
+    model = KernelRidgeCV(alphas, kernel=kernel, gamma=0.3, cv=cv, fit_intercept=fit_intercept).fit(
         X, y, weights
     )
     assert_allclose(model.cv_errors_, errors, rtol=1e-3)

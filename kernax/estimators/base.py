@@ -229,8 +229,9 @@ class KernelEstimator(Estimator):
             np.isfinite(part).all() for part in (solution.coef, solution.intercept, solution.objective)
         ):
             raise ValueError(
-                "The dual coefficients or intercepts are not finite: kernel values or the loss overflowed. "
-                "Scale X and y (for example with StandardScaler), or lower gamma or degree."
+                "The dual coefficients or intercepts are not finite: kernel values or the loss overflowed, "
+                "or an indefinite kernel left no minimum. Scale X and y (for example with StandardScaler), "
+                "or lower C, gamma or degree."
             )
         self.converged_ = bool(np.all(solution.converged)) and not objection
         self.gap_ = float(np.max(solution.gap))

@@ -72,7 +72,9 @@ class _LeadingInverse(PyTree):
         def solve(V: Array) -> Array:
             columns = V.T.reshape(scale.shape[1], -1, n_leading).swapaxes(1, 2)
             solved = lax.map(lambda pair: pair[0](pair[1]), (self.factors, columns))
-            return solved.swapaxes(1, 2).reshape(-1, n_leading).T
+            solved = solved.swapaxes(1, 2).reshape(-1, n_leading).T
+            # An indefinite kernel may have no factor, and then the iteration goes without.
+            return jnp.where(jnp.isfinite(solved).all(0), solved, V)
 
         solved = solve(x[:n_leading])
         if len(x) == n_leading:

@@ -46,8 +46,9 @@ class Spectrum:
 
     def left_out_errors(self, y: np.ndarray, index: np.ndarray, alphas: np.ndarray) -> np.ndarray:
         gains = self.gains(alphas)
-        diagonals = np.maximum(self.basis**2 @ gains, np.finfo(float).tiny)
-        return self.errors(self.basis, gains, 1 / diagonals, y, index, None, self.weights)
+        diagonals = self.basis**2 @ gains  # of the inverse, so negative for some indefinite kernels
+        scales = np.divide(1, diagonals, where=diagonals != 0, out=0 * diagonals)
+        return self.errors(self.basis, gains, scales, y, index, None, self.weights)
 
     def errors(
         self,

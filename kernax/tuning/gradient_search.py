@@ -207,21 +207,24 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
             set_judge_aside(splits) if has_stages and self.per_feature == "auto" else (splits, None)
         )
         folds = list(itertools.starmap(fold_for, tuning))
-        point = min(
+        start = min(
             space.candidates(), key=lambda point: np.nan_to_num(folds[0].losses(point).sum(), nan=np.inf)
         )
         descend = functools.partial(_descend, space, progress=progress, history=history)
         n_shared = self.max_iter // 4 if has_stages else self.max_iter
-        shared = point = descend(folds, point, n_shared, SHARED_RATE, per_feature=False)
+        shared = point = descend(folds, start, n_shared, SHARED_RATE, per_feature=False)
         if has_stages:
             point = descend(folds, point, self.max_iter - n_shared, FEATURE_RATE, per_feature=True)
         if judge and not _is_better(fold_for(*judge), point, shared):
             point = descend(folds, shared, n_shared, SHARED_RATE / 2, per_feature=False)
         folds = list(itertools.starmap(fold_for, splits))
+        # With an indefinite kernel the held-out loss has poles, so a descent can end worse than it began.
+        finalists = [point] if space.kernel.positive_definite else [point, start]
         scores = [
-            fold.score(point, weights[held_out]) for fold, (_, held_out) in zip(folds, splits, strict=True)
+            np.mean([fold.score(own, weights[rows]) for fold, (_, rows) in zip(folds, splits, strict=True)])
+            for own in finalists
         ]
-        return space, point, float(np.mean(scores))
+        return space, finalists[np.argmax(scores)], float(max(scores))
 
 
 def _as_dense(X: Any, budget: int) -> np.ndarray:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import cho_solve
 from sklearn.base import clone, is_classifier
 from sklearn.metrics import r2_score
 
@@ -186,7 +185,7 @@ def _left_out_residuals(
     kernel: Kernel, C: Array, X: Array, y: Array, weights: Array, fit_intercept: Array
 ) -> Array:
     system, y = kernel(X, X) + jnp.diag(1 / (C * jnp.maximum(weights, 1e-30))), y.reshape(len(y), -1)
-    inverse = cho_solve((jnp.linalg.cholesky(system), True), jnp.eye(len(y)))
+    inverse = jnp.linalg.inv(system)  # Cholesky's method would fail on an indefinite kernel
     sums = inverse.sum(1, keepdims=True)
     share = fit_intercept * sums / sums.sum()
     return (inverse @ y - share * (sums.T @ y)) / (jnp.diag(inverse)[:, None] - share * sums)
