@@ -11,7 +11,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import kernax
 from kernax import losses
-from kernax.kernels import RBF, Linear, Sigmoid
+from kernax.kernels import RBF, AdditiveChi2, Linear, Sigmoid
 
 LOSSES = {
     "hinge": lambda _: losses.Hinge(),
@@ -129,6 +129,13 @@ def test_centres(name, float64):
 def test_other_models(name, options, float64):
     point, labels = point_for(name)
     function = outcome(name, labels, **options)
+    assert_matches_differences(jax.grad(function)(point), function, point)
+
+
+def test_a_kernel_with_a_zero_diagonal(float64):
+    point, labels = point_for("hinge")
+    point |= {name: np.exp(point[name]) for name in ("X", "new")}
+    function = outcome("hinge", labels, AdditiveChi2)
     assert_matches_differences(jax.grad(function)(point), function, point)
 
 

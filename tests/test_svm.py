@@ -10,7 +10,7 @@ from scipy import sparse
 from sklearn import svm
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import log_loss
-from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.metrics.pairwise import additive_chi2_kernel, rbf_kernel
 
 import kernax
 from kernax.estimators.probability import couple, fit_sigmoid
@@ -192,6 +192,14 @@ def test_wide_sparse_rows_match_libsvm():
     ours, theirs = both("SVC", X, y, gamma=0.1, decision_function_shape="ovo")
     assert sparse.issparse(ours.support_vectors_) and sparse.issparse(ours.dual_coef_)
     assert_allclose(ours.decision_function(X[:200] * 0.9), theirs.decision_function(X[:200] * 0.9), atol=5e-3)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_kernel_with_a_zero_diagonal(name):
+    X, y = data_for(name, 100)
+    K = additive_chi2_kernel(np.exp(X))
+    ours, theirs = both(name, K, y, kernel="precomputed", tol=1e-5)
+    assert_allclose(scores(ours, K), scores(theirs, K), atol=2e-3)
 
 
 def test_degenerate_problems():

@@ -126,7 +126,7 @@ def _linearize(
     response = loss.linearize(y, scores, pull, width)
 
     # A kink is taken to be this stiff, which also shares a gradient evenly between repeated rows.
-    size = jnp.abs(matrix.diagonal(matrix.rows.index[:72])).mean() if is_exact else 0
+    size = matrix.magnitude(matrix.rows.index) if is_exact else 0
     stiffest = 1 / (jnp.maximum(100 * jnp.finfo(y.dtype).eps, 1e-11) * size)
     stiffness = jnp.where(cost > 0, jnp.minimum(cost * jnp.maximum(response.curvature, 0), stiffest), 0)
     lone_rows = jnp.zeros_like(y)

@@ -112,6 +112,11 @@ class KernelMatrix(PyTree):
         """k(x, x) for some rows of X."""
         return self.kernel.diagonal(self.fetch(rows)).astype(self.dtype)
 
+    def magnitude(self, rows: Array) -> Array:
+        """The typical k(x, x) of these rows or, where that is zero, their typical entry."""
+        own = jnp.abs(self.diagonal(rows[:72])).mean()
+        return jnp.where(own > 0, own, jnp.abs(self.block(rows[:72], self.columns.index[:8])).mean())
+
     def between_columns(self) -> "KernelMatrix":
         """The matrix of Z against itself."""
         return self.replace(X=self.Z, n_rows=self.n_columns)

@@ -88,7 +88,7 @@ class JointHinge(PyTree):
         return rounding(self.matrix.entry_error, state.coef).max()
 
     def is_inseparable(self, state: JointState) -> Array:
-        size = self.matrix.diagonal(self.matrix.rows.index[:72]).mean()
+        size = self.matrix.magnitude(self.matrix.rows.index)
         is_thin = has_no_margin(jnp.sum(state.coef * state.values), jnp.sum(state.coef * self.y), size)
         return jnp.isinf(self.cost).any() & is_thin
 

@@ -78,7 +78,7 @@ class Decomposition(PyTree):
         if not self.hard_margin:
             return jnp.bool_(False)
         coef, y = point.coef, self.variables.y
-        size = self.matrix.diagonal(jnp.maximum(self.variables.row[:72], 0)).mean()
+        size = self.matrix.magnitude(jnp.maximum(self.variables.row, 0))
         return has_no_margin(coef @ (y - point.residual), coef @ y, size)
 
     def _extremes(self, point: Point, among: Array) -> tuple[Array, Array, Extremes]:

@@ -85,9 +85,9 @@ class Extremes(NamedTuple):
         return jnp.where(has_gain & has_loss, total / 2, total)
 
 
-def has_no_margin(squared_norm: Array, linear_term: Array, diagonal: Array) -> Array:
+def has_no_margin(squared_norm: Array, linear_term: Array, magnitude: Array) -> Array:
     """Whether aᵀKa and yᵀa prove a hard margin thinner than 1e-5 of a row's norm, which counts as none."""
-    return squared_norm / linear_term**2 < 1e-10 * diagonal
+    return squared_norm / linear_term**2 < 1e-10 * magnitude
 
 
 def by_group(

@@ -108,7 +108,8 @@ def smo(
     vectors = (residual - of_group(extremes.middle, variables.group), rise, fall)
     start = _Iterate._make([coef, *((vector / unit).astype(dtype) for vector in vectors), jnp.int32(0)])
     curvature = (jnp.diag(block) + variables.ridge).astype(dtype)
-    largest = jnp.maximum(jnp.abs(curvature).max(), jnp.finfo(dtype).tiny ** 0.5)
+    # The diagonal alone would not show the size of a negated distance, where it is zero.
+    largest = jnp.maximum(jnp.abs(curvature).max(), jnp.abs(block[:4]).max() + jnp.finfo(dtype).tiny ** 0.5)
     n_steps = jnp.where(extremes.gap > target, max_steps, 0).astype(jnp.int32)
     constants = _Constants(block, variables, curvature, largest, unit, target, n_steps)
     hardware, fused = Hardware.current(), _FUSED[n_groups]
