@@ -28,9 +28,8 @@ def for_loss(
     if not fit_intercept:
         # One more variable, unbounded and with no kernel, takes up the sum and so lifts the constraint.
         slack = Variables(-1, 0.0, -np.inf, np.inf)
-        variables = Variables(
-            *(xp.append(field, extra) for field, extra in zip(variables[:-1], slack, strict=False))
-        )
+        fields = zip(variables[:-1], slack, strict=False)
+        variables = Variables(*(xp.append(field, np.array(extra, field.dtype)) for field, extra in fields))
     return Problem(variables, xp.zeros(len(variables.y), y.dtype), tol, has_slack=not fit_intercept)
 
 
