@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal --maxprocesses 4
 # These two variables pin OpenBLAS to slow kernels on some machines, which would flatter kernax.
 TIMED := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m
 
-.PHONY: demo test test-slow test-long test-gpu lint api bench bench-wide bench-gpu
+.PHONY: demo test test-slow test-long lint api bench bench-wide
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -18,15 +18,6 @@ test-slow: $(VENV)/.has-test
 
 test-long: $(VENV)/.has-test
 	KERNAX_PROBLEMS=5000 $(PYTEST) tests/test_random_problems.py
-
-# The GPU targets install nothing, so they need no network: they run in the Python that has JAX for CUDA.
-test-gpu:
-	$(PYTHON) -c "import jax; print(jax.devices('gpu'))"
-	KERNAX_FUSED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false timeout 480 $(PYTHON) -m pytest -q -n 8 -m "not slow" \
-		$(addprefix tests/test_,fused.py devices.py svm.py sgd.py ridge.py functional.py gradients.py)
-
-bench-gpu:
-	$(PYTHON) -m benchmarks.gpu $(if $(DATA),--data $(DATA)) $(CASES)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -42,6 +33,8 @@ bench: $(VENV)/.has-bench
 
 bench-wide: $(VENV)/.has-bench
 	$(TIMED) benchmarks.wide $(CASES)
+
+include gpu.mk
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

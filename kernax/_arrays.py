@@ -5,7 +5,7 @@ Concrete data is shaped with NumPy, because every eager JAX operation compiles f
 
 import math
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
 
-Array: TypeAlias = Any
+type Array = Any
 """A NumPy or JAX array, or a number."""
-Rows: TypeAlias = Any
+type Rows = Any
 """An array, or a pytree of arrays, with one data point for each entry of the leading axis."""
 
 

@@ -5,7 +5,7 @@ import contextvars
 import os
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from kernax._arrays import is_resident
 
-DeviceChoice: TypeAlias = Any
+type DeviceChoice = Any
 """None, a name such as "gpu", "gpu:1" or "gpu:0,1", a `jax.Device`, or a `jax.sharding.Mesh`."""
 
 ROWS = "rows"

@@ -12,9 +12,9 @@ from kernax.losses import JointLoss, Loss
 from kernax.matrices.products import check_pair, check_rows
 from kernax.matrices.source import FLOAT64, Source, float_dtype
 from kernax.model import Model
-from kernax.solve import should_stream
 from kernax.solvers.driver import Solution
-from kernax.task import ClassColumns, Task
+from kernax.training.streaming import should_stream
+from kernax.training.task import ClassColumns, Task
 
 
 class Arguments(NamedTuple):

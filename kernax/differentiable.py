@@ -15,13 +15,13 @@ from kernax._compile import is_traced
 from kernax._hardware import Hardware, using
 from kernax._pytree import PyTree, static
 from kernax.arguments import Arguments, warm_start
-from kernax.growth import train
 from kernax.implicit.gradients import pull_back
 from kernax.implicit.weights import Cotangent
 from kernax.matrices.source import float_dtype
 from kernax.solvers.checkpoint import Checkpoint, fingerprint
 from kernax.solvers.driver import Progress, Settings, Solution
-from kernax.task import Task
+from kernax.training.growth import train
+from kernax.training.task import Task
 
 
 class Options(NamedTuple):

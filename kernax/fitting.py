@@ -11,12 +11,12 @@ from kernax._checks import require_positive
 from kernax._hardware import DeviceChoice, choose_hardware, using
 from kernax.arguments import Arguments
 from kernax.differentiable import DifferentiableFit, Options
-from kernax.growth import check_n_centers
 from kernax.kernels import Kernel, Linear
 from kernax.losses import JointLoss, Loss
 from kernax.matrices.memory import budget_in_bytes
 from kernax.matrices.products import as_rows
 from kernax.model import Model
+from kernax.training.growth import check_n_centers
 
 
 def fit(

@@ -13,9 +13,10 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 
 import kernax
-from kernax import SVC, KernelClassifier, KernelRegressor, KernelRidge, growth, solve
+from kernax import SVC, KernelClassifier, KernelRegressor, KernelRidge
 from kernax.matrices import memory
 from kernax.solvers import checkpoint, driver
+from kernax.training import basis, growth, streaming
 
 
 def true_objective(model, loss, X, y):
@@ -30,7 +31,7 @@ def test_blocks_of_centres_reach_the_objective_of_whole_matrices(C, monkeypatch)
     X, y = classification(6000, d=5)
     model = KernelClassifier(C=C, gamma=0.5, n_centers=500, max_iter=100, random_state=0)
     whole = clone(model).fit(X, y)
-    monkeypatch.setattr(solve, "block_length", lambda *_: 64)
+    monkeypatch.setattr(basis, "block_length", lambda *_: 64)
     model.set_params(warm_start=True).fit(X, y)
     assert_array_equal(model.centers_, whole.centers_)
     assert_allclose([model.objective_, true_objective(model, "hinge", X, y)], whole.objective_, rtol=0.01)
@@ -70,7 +71,7 @@ def test_a_rare_class_is_among_the_centres_and_the_held_out_rows():
     X[:10], y[:10] = 8 + X[:10] / 10, 5
     model = KernelClassifier(n_centers=32, multi_class="ovr", random_state=0).fit(X, y)
     assert (model.centers_ > 7).all(1).any() and (model.predict(X[:10]) == 5).all()
-    rare_first = kernax.task.Task(
+    rare_first = kernax.training.task.Task(
         solve.Source(None, X, np.arange(10000), 0),
         kernax.losses.Hinge(),
         np.where(y == 5, 1, -1)[:, None],
@@ -118,7 +119,7 @@ def test_a_start_too_fine_for_float32_is_still_certified(seed):
 @pytest.fixture
 def on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "LARGE_FILE", 0)
-    monkeypatch.setattr(solve, "CHUNK_ENTRIES", 2**16)
+    monkeypatch.setattr(streaming, "CHUNK_ENTRIES", 2**16)
 
     def store(X):
         np.save(tmp_path / "X.npy", X)

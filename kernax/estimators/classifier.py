@@ -15,7 +15,7 @@ from kernax._hardware import DeviceChoice
 from kernax.estimators.online import OnlineRiskMinimizer
 from kernax.estimators.risk import RiskMinimizer
 from kernax.estimators.targets import encode_labels, read_labels
-from kernax.task import class_targets
+from kernax.training.task import class_targets
 
 
 class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):

@@ -15,11 +15,11 @@ from kernax.estimators.protocol import COUNT, NON_NEGATIVE, POSITIVE
 from kernax.estimators.targets import read_values, spread
 from kernax.kernels import Linear
 from kernax.losses import Squared
-from kernax.solve import ridge_on_centers
 from kernax.solvers.driver import Settings
 from kernax.solvers.linear_ridge import solve_linear_ridge
 from kernax.solvers.ridge import solve_ridge
-from kernax.task import Task
+from kernax.training.solve import ridge_on_centers
+from kernax.training.task import Task
 
 
 class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):

@@ -24,12 +24,12 @@ from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.memory import budget_in_bytes, require_memory
 from kernax.matrices.source import FLOAT64, Source
 from kernax.matrices.sparse import dense
-from kernax.solve import arrange_centers
 from kernax.solvers.bases import Basis, Centers, Features
 from kernax.solvers.driver import Progress, Solution
 from kernax.solvers.nystrom import is_definite
 from kernax.solvers.sgd.stream import Chunk, Learner, Learning
-from kernax.task import ClassColumns
+from kernax.training.basis import arrange_centers
+from kernax.training.task import ClassColumns
 
 # A stream cannot be held out from and read again, so "auto" means this many centres.
 AUTO_CENTERS = 2048
@@ -127,9 +127,10 @@ class OnlineRiskMinimizer(RiskMinimizer):
             basis: Basis = Centers.of(source.matrix(FLOAT64, order), FLOAT64, is_definite(source), block)
             centers, guess = centers[order], Solution.guess(coef[order], self.intercept_, None)
         else:
-            source = dataclasses.replace(source, shift=self.fit_intercept * sample.X.mean(0))
+            shift = self.fit_intercept * sample.X.mean(0)
+            source = dataclasses.replace(source, shift=shift)
             basis = Features.of(source.matrix(FLOAT64))
-            guess = Solution.guess(centers.T @ coef, self.intercept_ + source.origin @ centers.T @ coef, None)
+            guess = Solution.guess(centers.T @ coef, self.intercept_ + shift @ centers.T @ coef, None)
         loss = cast(on_host(self.loss_), FLOAT64)
         chunk = self._chunk(sample, to_targets, basis.matrix, source.origin)
         learner, learning = Learner.start(

@@ -90,7 +90,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
                     problem.starting_near(flip * previous[pair.rows, pair.columns] / scale)
                     for problem, pair, scale in zip(problems, pairs, self._scales, strict=True)
                 ]
-            solver = self._solver(source, progress, hard_margin=np.isinf(C))
+            solver = self._solver(source, progress, hard_margin=bool(np.isinf(C)))
             outcomes = self._solve(solver, problems)
             self._scales: np.ndarray = np.array([self._scale(outcome) for outcome in outcomes])
             coef, bound = np.zeros((2, source.size, n_classes - 1))

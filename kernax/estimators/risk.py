@@ -17,13 +17,13 @@ from kernax._arrays import Array, cast, on_host
 from kernax.estimators.base import KernelEstimator
 from kernax.estimators.protocol import COUNT, POSITIVE
 from kernax.estimators.repeats import Distinct
-from kernax.growth import train
 from kernax.kernels import Linear
 from kernax.matrices.memory import budget_in_bytes
 from kernax.matrices.source import FLOAT64
-from kernax.solve import should_stream
 from kernax.solvers.driver import Progress, Settings, Solution
-from kernax.task import ClassColumns, Task
+from kernax.training.growth import train
+from kernax.training.streaming import should_stream
+from kernax.training.task import ClassColumns, Task
 
 
 class RiskMinimizer(KernelEstimator):

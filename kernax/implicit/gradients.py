@@ -14,12 +14,12 @@ from kernax.kernels import Kernel
 from kernax.losses import JointLoss, Loss, Squared
 from kernax.matrices.matrix import KernelMatrix, Selection
 from kernax.matrices.source import FLOAT64
-from kernax.solve import centred
 from kernax.solvers.bases import Features
 from kernax.solvers.cg import ratio
 from kernax.solvers.driver import Solution
 from kernax.solvers.newton import Root
-from kernax.task import Task
+from kernax.training.solve import centred
+from kernax.training.task import Task
 
 # Stochastic steps leave rows near a kink, not on it, so kinks are rounded over this share of a residual.
 SMOOTHING = 0.15

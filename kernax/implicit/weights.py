@@ -13,7 +13,6 @@ from kernax.losses import JointLoss, Squared
 from kernax.matrices.matrix import KernelMatrix, Selection
 from kernax.matrices.products import product
 from kernax.matrices.source import FLOAT64, Source
-from kernax.solve import arrange_centers
 from kernax.solvers.adjoint import Adjoint, solve_adjoint
 from kernax.solvers.bases import Centers, Features
 from kernax.solvers.cg import ratio
@@ -22,7 +21,8 @@ from kernax.solvers.hessian import Hessian
 from kernax.solvers.newton import Root
 from kernax.solvers.nystrom import is_definite, nystrom_features
 from kernax.solvers.ridge import DIRECT_ROWS, solve_ridge
-from kernax.task import Task
+from kernax.training.basis import arrange_centers
+from kernax.training.task import Task
 
 
 class Cotangent(NamedTuple):

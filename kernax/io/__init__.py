@@ -1,5 +1,8 @@
 """Files: LIBSVM's data and models, and kernax's own format."""
 
-import lazy_loader
+__lazy_modules__ = ["kernax.io.data", "kernax.io.libsvm_model"]
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+from kernax.io.data import read_data
+from kernax.io.libsvm_model import read_libsvm_model, write_libsvm_model
+
+__all__ = ["read_data", "read_libsvm_model", "write_libsvm_model"]

@@ -182,7 +182,7 @@ def read_libsvm_model(path: str | os.PathLike, n_features: int | None = None) ->
     if n_features is not None:
         if n_features < indices[-1]:
             raise ValueError(f"n_features is {n_features}, but {path} uses feature {indices[-1]}.")
-        indices = np.arange(min(indices[0], 1), n_features + 1)
+        indices = np.arange(min(int(indices[0]), 1), n_features + 1)
     if kernel_name != "precomputed":
         centers = sparse.csr_array(vectors.columns(indices)[rows])
     estimator.feature_indices_, estimator.n_features_in_ = indices, len(indices)

@@ -1,7 +1,7 @@
 """What a loss is, and how solvers get lower bounds on it."""
 
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ class Linearization(NamedTuple):
     v: Array
 
 
-Smoothing: TypeAlias = tuple[Array, Array] | None
+type Smoothing = tuple[Array, Array] | None
 """The range of f over which to round a kink, and the size of a typical pull."""
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from jax import lax
 
 from kernax._arrays import Array, at, count_rows, tile_length
-from kernax._compile import as_one_function, compiled
+from kernax._compile import compiled
 from kernax._pytree import PyTree
 from kernax.kernels import Linear
 from kernax.matrices.host import HostKernel
@@ -54,9 +54,7 @@ class PageCache(PyTree):
             run = runs.index[turn]
             cache = cache._fill(matrix, run, columns)
             places = cache.serial[run, columns.index] % self._capacity
-            return values.at[run].set(
-                as_one_function(_weighted_sum, cache.pages, places, weights, columns.size)
-            ), cache
+            return values.at[run].set(_weighted_sum(cache.pages, places, weights, columns.size)), cache
 
         values, cache = lax.fori_loop(0, runs.size, visit, (jnp.zeros((n_runs, page), matrix.dtype), self))
         return values.ravel()[rows.index, None].astype(V.dtype), cache

@@ -123,8 +123,8 @@ class Expansion:
             members = [g.start + np.flatnonzero(self.coef[g].any(1)) for g in self.groups]
             sizes = np.array(list(map(len, members)))
             # Many rows repay a closer fit to a small model.
-            length = bucket(sizes.max(), at_least=144)
-            length = (sizes.max() // 32 + 1) * 32 if is_long and length <= 288 else length
+            length = bucket(int(sizes.max()), at_least=144)
+            length = (int(sizes.max()) // 32 + 1) * 32 if is_long and length <= 288 else length
             index = np.stack([pad(own.astype(np.int32), length) for own in members])
             return jax.device_put((Selection(index, sizes), self.coef[index]))
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -64,10 +64,7 @@ class State(Protocol):
     def status(self) -> Status: ...
 
 
-AnyState = TypeVar("AnyState", bound=State)
-
-
-class Solver(Protocol[AnyState]):
+class Solver[AnyState: State](Protocol):
     """A pytree that holds a problem.
 
     If its state cannot be left as it is when time runs out, `hurried()` gives the solver that winds it up.
@@ -85,7 +82,7 @@ class Progress:
     def __init__(
         self, verbose: bool | None, max_time: float | None = None, checkpoint: Checkpoint | None = None
     ) -> None:
-        is_watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+        is_watched = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
         self._verbose, self.checkpoint = verbose, checkpoint
         self._bar: Any = None
         self._counts: dict[int, int] = {}
@@ -123,20 +120,19 @@ class Progress:
             self._bar.update(sum(self._counts.values()) - self._bar.n)
 
 
-def run(
-    solver: Solver[AnyState], state: AnyState, progress: Progress, first_steps: int = 1, lean: bool = False
+def run[AnyState: State](
+    solver: Solver[AnyState], state: AnyState, progress: Progress, first_steps: int = 1
 ) -> AnyState:
     """Step until `state.status.done`. The result does not depend on where Python interrupts."""
     if is_traced(solver, state):
         return _advance(solver, state, np.iinfo(np.int32).max)
-    advance = _advance_lean if lean else _advance
-    state = drive(functools.partial(advance, solver), state, progress, first_steps)
+    state = drive(functools.partial(_advance, solver), state, progress, first_steps)
     while progress.is_late and hasattr(solver, "hurried") and not state.status.done:
-        state = advance(solver.hurried(), state, first_steps)
+        state = _advance(solver.hurried(), state, first_steps)
     return state
 
 
-def drive(
+def drive[AnyState: State](
     advance: Callable[[AnyState, int], AnyState], state: AnyState, progress: Progress, n_steps: int = 1
 ) -> AnyState:
     """Call `advance(state, n_steps)` until the state is done or the time is up."""
@@ -155,15 +151,12 @@ def drive(
     return state
 
 
-def _take_steps(solver: Solver[AnyState], state: AnyState, n_steps: Array) -> AnyState:
+@compiled(donate=("state",))
+def _advance[AnyState: State](solver: Solver[AnyState], state: AnyState, n_steps: Array) -> AnyState:
     def go_on(carry: tuple[Array, AnyState]) -> Array:
         return (carry[0] < n_steps) & ~carry[1].status.done
 
     return lax.while_loop(go_on, lambda carry: (carry[0] + 1, solver.step(carry[1])), (0, state))[1]
-
-
-_advance = compiled(donate=("state",))(_take_steps)
-_advance_lean = compiled(donate=("state",), lean=True)(_take_steps)
 
 
 def in_parallel(jobs: Sequence[Callable[[], Any]], progress: Progress) -> list[Any]:

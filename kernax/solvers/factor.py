@@ -1,7 +1,7 @@
 """The dense factors that preconditioners are made of."""
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -80,7 +80,7 @@ class PseudoInverse(NamedTuple):
         return apply_transpose(self.basis, self.gains * apply(self.basis, V))
 
 
-Inverse: TypeAlias = Cholesky | PseudoInverse
+type Inverse = Cholesky | PseudoInverse
 
 
 def shifted_inverse(A: Array, shifts: Array, spectral: bool) -> Inverse:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from kernax._arrays import Array, at, count_rows, on_host, pad, put, take
-from kernax._compile import as_one_function, compiled
+from kernax._compile import compiled
 from kernax._pytree import PyTree
 from kernax.losses import MulticlassHinge
 from kernax.matrices.matrix import KernelMatrix, Selection, rounding
@@ -67,7 +67,7 @@ class JointHinge(PyTree):
         old, target = take(state.coef, positions), jnp.maximum(violations.max() / 4, state.tol / 2)
         upper = jnp.where(is_real, take(self.upper, positions), old)
         block = self.matrix.block(rows, rows).astype(old.dtype) + self.constant
-        new, n_moves = as_one_function(_improve, block, upper.T, old.T, take(residual, positions).T, target)
+        new, n_moves = _improve(block, upper.T, old.T, take(residual, positions).T, target)
         moved = Selection.where((old != new.T).any(1), len(rows))
         change = (new.T - old)[moved.index]
         values = state.values + self.matrix.product(change, columns=Selection(rows[moved.index], moved.size))

@@ -18,7 +18,7 @@ from kernax.estimators.targets import spread
 from kernax.kernels import Kernel
 from kernax.kernels.base import VectorKernel
 from kernax.losses import Absolute, EpsilonInsensitive, Hinge, JointLoss, Loss, Quantile, Squared
-from kernax.task import class_targets
+from kernax.training.task import class_targets
 
 # Held-out losses are far noisier than a fit that stops here.
 TRIAL_TOL = 1e-2
@@ -113,7 +113,7 @@ class Space(NamedTuple):
 
     def candidates(self) -> list[Point]:
         """Places to start from: the estimator's own, and a few that suit the data's scale."""
-        usual = self._replace(kernel=self.scaled_kernel).start() | {"C": np.log(5 * self._unit_of_C)}
+        usual: Point = self._replace(kernel=self.scaled_kernel).start() | {"C": np.log(5 * self._unit_of_C)}
         widths = [
             {name: log + shift * name.endswith("gamma") for name, log in usual["shared"].items()}
             for shift in ((-1.5, 0, 1.5) if usual["shared"] else (0,))

@@ -113,7 +113,7 @@ class PairwiseFold(Fold):
         super().__init__(space, train, held_out)
         self._pairs = list(itertools.combinations(np.unique(train.y[train.weights > 0]), 2))
         self._random = np.random.default_rng(len(train.y))
-        self._lengths = [bucket(np.sort(np.bincount(rows.y))[-2:].sum()) for rows in (train, held_out)]
+        self._lengths = [bucket(int(np.sort(np.bincount(rows.y))[-2:].sum())) for rows in (train, held_out)]
 
     def losses(self, point: Point) -> np.ndarray:
         estimator: SVC = self.fitted(point).set_params(decision_function_shape="ovo")

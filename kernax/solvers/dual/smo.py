@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from kernax._arrays import Array, at, put
-from kernax._compile import as_one_function
 from kernax._hardware import Hardware
 from kernax.fused.launch import can_compile
 from kernax.fused.loop import as_one_kernel
@@ -116,7 +115,7 @@ def smo(
     if hardware.is_fused and len(hardware.devices) == 1 and can_compile(fused, hardware, constants, start):
         end = fused(hardware, constants, start)
     else:
-        end = as_one_function(functools.partial(_iterate, n_groups, InMemory), constants, start)
+        end = _iterate(n_groups, InMemory, constants, start)
     return end.coef[: len(coef)], end.n_moves
 
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernax._arrays import Array, bucket, namespace, on_host, pad, take
-from kernax.kernels import RBF, Linear, Polynomial
 from kernax.matrices.cache import NoCache, prepare_for_reuse
 from kernax.matrices.host import HostKernel
 from kernax.matrices.matrix import KernelMatrix
@@ -77,7 +76,7 @@ class DualSolver:
             room = may_cache * min(self.options.cache_bytes, max(self.source.budget / 2 - copies, 0))
             self._matrix, self._cache = prepare_for_reuse(self._matrix, room, sizes)
         # Each length compiles a program, so only far smaller problems get one of their own.
-        levels = (np.log(sizes.max() / np.maximum(sizes, min(sizes.max(), 288))) / np.log(4)).astype(int)
+        levels = (np.log(sizes.max() / np.maximum(sizes, min(int(sizes.max()), 288))) / np.log(4)).astype(int)
         outcomes: dict[int, Outcome] = {}
         for level in np.unique(levels):
             members = np.flatnonzero(levels == level).tolist()
@@ -146,11 +145,8 @@ class DualSolver:
             return [Outcome._make(fields) for fields in zip(*together, strict=True)]
 
         def run_lane(batch: Batch, start: Array) -> Outcome:
-            # A lean program is slow to form the small blocks of many problems, and those of other kernels.
-            is_plain = isinstance(self._matrix.kernel, RBF | Polynomial | Linear) and len(start) <= 10
-            lean = is_plain and self._matrix.dtype == np.float32 and not is_gpu
             first_steps = FIRST_STEPS if batch.sets_per_step == SETS_PER_STEP else 1
-            state = run(batch, batch.start(start, self._cache), progress, first_steps, lean)
+            state = run(batch, batch.start(start, self._cache), progress, first_steps)
             self._cache = state.cache
             return on_host(state.outcome)
 

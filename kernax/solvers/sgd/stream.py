@@ -230,7 +230,7 @@ def solve_streamed(
     def read(count: int) -> Chunk:
         epoch, turn = divmod(count, n_chunks)
         with jax.enable_x64(True), using(hardware):  # threads inherit neither
-            return load(np.random.default_rng(epoch).permutation(n_chunks)[turn])
+            return load(int(np.random.default_rng(epoch).permutation(n_chunks)[turn]))
 
     def advance(state: _Epochs, _: int) -> _Epochs:
         count = int(state.n_chunks)

@@ -6,7 +6,7 @@ import numpy as np
 from kernax._arrays import Array, namespace, on_host, take
 from kernax._hardware import Hardware
 from kernax.matrices.source import Source, center_length
-from kernax.task import Task
+from kernax.training.task import Task
 
 
 def block_length(n_centers: int, budget: int) -> int | None:

@@ -9,14 +9,14 @@ import optax
 
 from kernax._arrays import Array, bucket, chunks, on_host, pad, take
 from kernax._compile import compiled
-from kernax.centers import block_length, draw_fairly, preconditioner_bytes
 from kernax.kernels import Linear
 from kernax.losses import Loss, MulticlassHinge, PiecewiseQuadratic, Squared
 from kernax.matrices.matrix import KernelMatrix
-from kernax.solve import finish_exactly, has_exact_finish, solve
 from kernax.solvers.driver import Settings, Solution
 from kernax.solvers.nystrom import is_definite
-from kernax.task import Task
+from kernax.training.centers import block_length, draw_fairly, preconditioner_bytes
+from kernax.training.solve import finish_exactly, has_exact_finish, solve
+from kernax.training.task import Task
 
 # Up to this many rows, all of them are centres. A trace cannot grow, so it never has more.
 FEW_ROWS = 4096

@@ -1,45 +1,29 @@
 """From a task with its centres settled to coefficients: the choice of solver, basis and precision."""
 
 import dataclasses
-import math
-from collections.abc import Callable
 
 import numpy as np
 import optax
 
 from kernax._arrays import Array, bucket, namespace, on_host, take
 from kernax._hardware import Hardware
-from kernax.centers import block_length, order_in_blocks, preconditioner_bytes
 from kernax.kernels import Linear
 from kernax.losses import Logistic, MulticlassHinge, PiecewiseQuadratic, Softmax, Squared
-from kernax.matrices.matrix import KernelMatrix
-from kernax.matrices.memory import is_large_file, require_memory
-from kernax.matrices.source import BYTES_PER_ROW, Source
-from kernax.matrices.stored import store
+from kernax.matrices.memory import require_memory
+from kernax.matrices.source import Source
 from kernax.solvers import exact, hessian
-from kernax.solvers.bases import AllRows, Basis, Centers, Features
-from kernax.solvers.driver import Settings, Solution, in_rising_precision
+from kernax.solvers.bases import Basis
+from kernax.solvers.driver import Settings, Solution
 from kernax.solvers.linear_ridge import solve_linear_ridge
 from kernax.solvers.nystrom import is_definite, nystrom_features
 from kernax.solvers.sgd import rounds
-from kernax.solvers.sgd.stream import Chunk, Learner, solve_streamed
-from kernax.task import Task
+from kernax.training.basis import on_basis
+from kernax.training.centers import preconditioner_bytes
+from kernax.training.streaming import solve_in_chunks
+from kernax.training.task import Task
 
 # Fits up to C = 100 have ended within this. One that is still going is handed to the exact solver.
 EPOCHS_BEFORE_FINISH = 256
-# Beyond this many targets, steps that remember nothing are also the quicker way.
-MOST_REMEMBERED = 2**23
-# A streamed chunk's rows and targets together have at most this many numbers.
-CHUNK_ENTRIES = 2**22
-
-
-def should_stream(X: object, y_shape: tuple[int, int], budget: int) -> bool:
-    """Whether the stochastic solver should take the rows a chunk at a time."""
-    size, n_targets = getattr(X, "nbytes", 0), y_shape[0] * y_shape[1]
-    if y_shape[0] <= 4608:
-        return False
-    is_wide = n_targets > MOST_REMEMBERED and not Hardware.current().is_gpu
-    return is_large_file(X) or is_wide or size + BYTES_PER_ROW * n_targets > budget
 
 
 def has_exact_finish(task: Task, settings: Settings) -> bool:
@@ -85,7 +69,7 @@ def _solve(
     init: Solution | None,
 ) -> Solution:
     if task.is_streamed:
-        return _stream(task, settings, optimizer, init)
+        return solve_in_chunks(task, settings, optimizer, init)
     task = task._replace(y=namespace(task.y).asarray(task.y))
     if solver == "exact" or (namespace(task.C) is np and np.isinf(task.C)):
         return _solve_exactly(task, settings, init)
@@ -164,76 +148,3 @@ def _by_exact_method(task: Task, settings: Settings, init: Solution | None) -> S
         solution = exact.solve_exact(linear, task.loss, task.y, task.weights, task.C, settings, guess)
         coef, dual = on_host(features.T @ solution.coef), solution.coef
     return solution._replace(coef=coef if whitener is None else whitener.T @ coef, dual=dual)
-
-
-def _stream(
-    task: Task, settings: Settings, optimizer: optax.GradientTransformation | None, init: Solution | None
-) -> Solution:
-    source = task.source
-    row_length = task.y.shape[1] + math.prod(getattr(source.rows, "shape", ())[1:])
-    affordable = min(CHUNK_ENTRIES // row_length, source.budget // (32 * row_length + BYTES_PER_ROW))
-    most = max(bucket(affordable) // 2, 2304)
-    parts = np.linspace(0, source.size, -(-source.size // most) + 1).astype(int)
-    # The first chunk also serves as the preconditioner's sample.
-    first = task._replace(source=source.select(np.arange(parts[1])))
-
-    def learn(basis: Basis, start: Solution | None) -> Solution:
-        def load(number: int) -> Chunk:
-            rows = slice(*parts[number : number + 2])
-            own = dataclasses.replace(source, index=source.index[rows], shift=first.source.origin)
-            return Chunk.of(
-                own, task.y[rows], task.C * task.weights[rows], basis.matrix, bucket(parts[1] + 1)
-            )
-
-        total_cost = task.C * task.weights.sum()
-        begun = Learner.start(basis, task.loss, load(0), total_cost, settings.fit_intercept, optimizer, start)
-        return solve_streamed(*begun, load, len(parts) - 1, source.size, settings)
-
-    return on_basis(first, settings.tol or rounds.DEFAULT_TOL, settings, learn, init)
-
-
-def arrange_centers(source: Source, centers: Array) -> tuple[np.ndarray, int | None]:
-    """The order in which a solver should take the centres, and the length of its blocks if it has any."""
-    block = block_length(len(centers), source.budget) if is_definite(source) else None
-    job = f"Preconditioning {len(centers):,} centres"
-    require_memory(
-        preconditioner_bytes(len(centers), block), source.budget, job, "use fewer centres (n_centers)"
-    )
-    return order_in_blocks(source, centers, block) if block else np.arange(len(centers)), block
-
-
-def on_basis(
-    task: Task,
-    tol: float,
-    settings: Settings,
-    attempt: Callable[[Basis, Solution | None], Solution],
-    init: Solution | None = None,
-) -> Solution:
-    """Call `attempt(basis, start)` in rising precision, until rounding is not the obstacle."""
-    source, centers, definite = task.source, task.centers, is_definite(task.source)
-    if not definite and centers is None:
-        centers = source.index  # the positive part of the matrix can only be had through centres
-    n_coef = source.rows.shape[1] if task.is_linear else source.size if centers is None else len(centers)
-    order, block = np.arange(n_coef), None
-    if centers is not None:
-        order, block = arrange_centers(source, centers)
-        centers = take(centers, order)
-
-    def basis_on(matrix: KernelMatrix) -> Basis:
-        if task.is_linear:
-            return Features.of(matrix)
-        if centers is not None:
-            return Centers.of(matrix, source.widest_dtype, definite, block)
-        length = bucket(source.size)
-        rank = min(length // 2, max(length // 4, 576), 2304, max(source.budget // (32 * 72 * length), 1) * 72)
-        return AllRows(matrix if source.is_traced else store(matrix, source.budget // 2), rank)
-
-    def attempt_on(matrix: KernelMatrix, start: Solution | None) -> Solution:
-        solution = attempt(basis_on(matrix), start)
-        return solution._replace(coef=solution.coef[:n_coef])
-
-    # The linear kernel's cost is in reading X, and unscaled features need the digits.
-    matrices = [source.matrix(source.widest_dtype)] if task.is_linear else source.matrices(tol, centers)
-    start = init and init._replace(coef=take(init.coef, order))
-    solution = in_rising_precision(matrices, attempt_on, start, settings.progress)
-    return solution._replace(coef=take(solution.coef, np.argsort(order)))

@@ -1,0 +1,1 @@
+"""From a task to coefficients: the choice of centres, solver, basis and precision."""
