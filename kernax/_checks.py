@@ -1,13 +1,40 @@
-"""Checks on hyperparameters and data. A traced value cannot be inspected, so it passes."""
+"""Warnings, and checks on hyperparameters and data. A traced value cannot be inspected, so it passes."""
 
+import contextlib
+import os
 import reprlib
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 import numpy as np
 
 from kernax._arrays import Array, Rows, chunks, home, is_resident, on_host
+
+# A transformed function is called from JAX's frames, which are no more the user's than kernax's are.
+_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, jax.__file__))
+_MUTED: ContextVar[tuple[type[Warning], ...]] = ContextVar("muted", default=())
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Issue a warning that names the line from which kernax was called."""
+    if not issubclass(category, _MUTED.get()):
+        warnings.warn(message, category, skip_file_prefixes=_LIBRARY_FOLDERS)
+
+
+@contextlib.contextmanager
+def muted(category: type[Warning]) -> Iterator[None]:
+    """Drop kernax's own warnings of one category, in this thread only.
+
+    `warnings.catch_warnings` changes the whole process, and overlapping threads can leave it changed.
+    """
+    token = _MUTED.set((*_MUTED.get(), category))
+    try:
+        yield
+    finally:
+        _MUTED.reset(token)
 
 
 def require(name: str, value: Array, holds: Callable[[np.ndarray], Array], requirement: str) -> None:
