@@ -108,3 +108,12 @@ def test_stopping_early_is_reported():
     X, y = regression(3000)
     with pytest.warns(ConvergenceWarning):
         assert not KernelRidge(1e-3, kernel="rbf", gamma=30, max_iter=2).fit(X, y).converged_
+
+
+@pytest.mark.parametrize(("n_features", "gamma"), [(1, 0.1), (2, 0.1), (1, 300.0)])
+def test_crowded_centres_give_the_model_of_all_rows(n_features, gamma):
+    random = np.random.default_rng(0)
+    X = random.uniform(0, 12, (1100, n_features))
+    y = np.sin(X[:, 0]) + 0.1 * random.normal(size=1100)
+    model = KernelRidge(0.1, kernel="rbf", gamma=gamma, centers=X).fit(X, y)
+    assert_allclose(model.predict(X[:99]), direct(X, y, X[:99], 0.1, gamma, np.ones(1100), False), atol=3e-3)

@@ -14,11 +14,17 @@ from jax.scipy.linalg import solve_triangular
 from kernax._arrays import Array, at, pad, put
 from kernax._hardware import Hardware
 
+# Each failed factorisation multiplies the jitter by this, and the last attempt has 1e10 times the first's.
+JITTER_GROWTH, MAX_ATTEMPTS = 10, 11
+
 
 def small_inverse_cholesky(A: Array) -> Array:
     """L⁻¹ where A = LLᵀ, or NaN if A is not positive definite."""
-    lower = lax.linalg.cholesky(A, symmetrize_input=False)
-    return solve_triangular(lower, jnp.eye(len(A), dtype=A.dtype), lower=True)
+    return _invert_lower(lax.linalg.cholesky(A, symmetrize_input=False))
+
+
+def _invert_lower(lower: Array) -> Array:
+    return solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype), lower=True)
 
 
 def _side(length: int) -> int:
@@ -29,6 +35,16 @@ def _side(length: int) -> int:
 
 def _place(i: Array, j: Array) -> Array:
     return i * (i + 1) // 2 + j
+
+
+def _on_diagonal(remainder: Array, _: Array) -> tuple[Array, Array]:
+    corner = lax.linalg.cholesky(remainder, symmetrize_input=False)
+    return _invert_lower(corner), corner
+
+
+def _below_diagonal(remainder: Array, corner: Array) -> tuple[Array, Array]:
+    # A product with the corner's inverse would round so badly as to make later remainders indefinite.
+    return solve_triangular(corner, remainder.T, lower=True).T, corner
 
 
 class Cholesky(NamedTuple):
@@ -65,25 +81,22 @@ class Cholesky(NamedTuple):
         if n_rows == 1:
             return cls(small_inverse_cholesky(given(0, 0))[None], 1)
 
-        def add_row(i: Array, tiles: Array) -> Array:
-            def add_tile(j: Array, tiles: Array) -> Array:
-                rest = lax.fori_loop(
-                    0, j, lambda k, S: S - at(tiles, _place(i, k)) @ at(tiles, _place(j, k)).T, given(i, j)
-                )
-                tile = lax.cond(
-                    i == j,
-                    lambda rest, _: small_inverse_cholesky(rest),
-                    lambda rest, corner: rest @ corner.T,
-                    rest,
-                    at(tiles, _place(j, j)),
-                )
-                return put(tiles, _place(i, j), tile)
+        def remainder(i: Array, j: Array, tiles: Array) -> Array:
+            return lax.fori_loop(
+                0, j, lambda k, S: S - at(tiles, _place(i, k)) @ at(tiles, _place(j, k)).T, given(i, j)
+            )
 
-            return lax.fori_loop(0, i + 1, add_tile, tiles)
+        def add_column(j: Array, tiles: Array) -> Array:
+            def add_tile(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+                tiles, corner = carry
+                tile, corner = lax.cond(i == j, _on_diagonal, _below_diagonal, remainder(i, j, tiles), corner)
+                return put(tiles, _place(i, j), tile), corner
+
+            return lax.fori_loop(j, n_in_use, add_tile, (tiles, jnp.zeros_like(tiles[0])))[0]
 
         n_in_use = (size + side - 1) // side
         empty = jnp.zeros((_place(n_rows, 0), side, side), given(0, 0).dtype)
-        return cls(lax.fori_loop(0, n_in_use, add_row, empty), n_in_use)
+        return cls(lax.fori_loop(0, n_in_use, add_column, empty), n_in_use)
 
     def __call__(self, V: Array) -> Array:
         side = self.tiles.shape[1]
@@ -109,6 +122,20 @@ class Cholesky(NamedTuple):
 
     def tile(self, i: Array, j: Array) -> Array:
         return at(self.tiles, _place(i, j))
+
+
+def jittered_inverse_cholesky(A: Array, jitter: Array, size: Array | None = None) -> tuple[Array, Array]:
+    """`inverse_cholesky` of A + diag(jitter), and that jitter, raised until it outweighs A's rounding."""
+
+    def attempt(last: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, _, failed = last
+        raised = jnp.where(count > 0, JITTER_GROWTH * failed, failed)
+        return count + 1, inverse_cholesky(A + jnp.diag(raised), size), raised
+
+    def has_failed(last: tuple[Array, Array, Array]) -> Array:
+        return (last[0] < MAX_ATTEMPTS) & ~jnp.isfinite(jnp.diag(last[1])).all()
+
+    return lax.while_loop(has_failed, attempt, (0, jnp.full_like(A, jnp.nan), jitter.astype(A.dtype)))[1:]
 
 
 def inverse_cholesky(A: Array, size: Array | None = None) -> Array:

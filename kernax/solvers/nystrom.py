@@ -11,7 +11,7 @@ from kernax._compile import compiled
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.products import product
 from kernax.matrices.source import Source
-from kernax.solvers.cholesky import inverse_cholesky
+from kernax.solvers.cholesky import jittered_inverse_cholesky
 from kernax.solvers.factor import Arrow
 
 
@@ -39,7 +39,8 @@ def whiten_centers(matrix: KernelMatrix, dtype: jnp.dtype, definite: bool, block
         )
         if definite:
             jitter = jnp.where(jnp.diag(own) > 0, relative * jnp.diag(own), 1)
-            whitener = inverse_cholesky(own + jnp.diag(jitter), is_real.sum()) * is_real
+            whitener, jitter = jittered_inverse_cholesky(own, jitter, is_real.sum())
+            whitener *= is_real
         else:
             values, vectors = jnp.linalg.eigh(own)
             jitter = jnp.zeros_like(values)
