@@ -9,14 +9,19 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from kernax._arrays import is_resident
+from kernax._arrays import Array, is_resident
 
 type DeviceChoice = Any
 """None, a name such as "gpu", "gpu:1" or "gpu:0,1", a `jax.Device`, or a `jax.sharding.Mesh`."""
 
 ROWS = "rows"
+# Compute capabilities. Mosaic GPU serves Ampere and later cards.
+AMPERE, HOPPER = (8, 0), (9, 0)
+# With shorter rows, writing a block of inner products takes longer than computing it.
+TENSOR_CORE_FEATURES = 128
 
 
 class Hardware(NamedTuple):
@@ -27,6 +32,8 @@ class Hardware(NamedTuple):
     """Whether to favour few, large operations, and to keep loops from waiting for the host."""
     is_fused: bool
     """Whether to use the Pallas kernels. Off a GPU they are interpreted, which is of use only to tests."""
+    capability: tuple[int, int] = (0, 0)
+    """An NVIDIA card's compute capability, which decides the instructions that it may be given."""
 
     @classmethod
     def of(cls, choice: DeviceChoice) -> "Hardware":
@@ -36,8 +43,9 @@ class Hardware(NamedTuple):
                 f"Rows cannot be shared evenly among {len(devices)} devices. "
                 "Use a number that is 1, 3 or 9 times a power of two."
             )
-        is_gpu = devices[0].platform != "cpu"
-        return cls(devices, is_gpu, devices[0].platform == "gpu" and os.environ.get("KERNAX_FUSED") == "1")
+        capability = _capability(devices[0])
+        is_fused = capability >= AMPERE and os.environ.get("KERNAX_FUSED") == "1"
+        return cls(devices, devices[0].platform != "cpu", is_fused, capability)
 
     @classmethod
     def current(cls) -> "Hardware":
@@ -59,6 +67,19 @@ class Hardware(NamedTuple):
 
     def sharding(self, by_rows: bool) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(ROWS) if by_rows else PartitionSpec())
+
+    def precision_for(self, X: Array, Z: Array) -> lax.Precision | lax.DotAlgorithmPreset:
+        """The quickest way to the inner products of these rows that keeps all their digits.
+
+        Six bfloat16 products on tensor cores do the work of one in float32. They are the quicker on
+        data-centre cards (A100, H100, B200), and the slower on the others.
+        """
+        has_fast_cores = self.capability in (AMPERE, HOPPER) or self.capability[0] == 10
+        is_long = X.dtype == Z.dtype == np.float32 and X.shape[-1] >= TENSOR_CORE_FEATURES
+        is_block = min(len(X), len(Z)) >= 64
+        if has_fast_cores and is_long and is_block:
+            return lax.DotAlgorithmPreset.BF16_BF16_F32_X6
+        return lax.Precision.HIGHEST
 
 
 _in_use: contextvars.ContextVar[Hardware | None] = contextvars.ContextVar("hardware", default=None)
@@ -83,6 +104,12 @@ def using(hardware: Hardware) -> Iterator[None]:
             yield
     finally:
         _in_use.reset(token)
+
+
+def _capability(device: Any) -> tuple[int, int]:
+    # AMD's cards have a name here, such as "gfx942", and CPUs have nothing.
+    parts = re.fullmatch(r"(\d+)\.(\d+)", getattr(device, "compute_capability", ""))
+    return (int(parts[1]), int(parts[2])) if parts else (0, 0)
 
 
 def _find(choice: DeviceChoice) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -16,7 +17,10 @@ from problems import classification
 from sklearn.base import clone
 
 import kernax
+from kernax._hardware import Hardware, using
 from kernax.matrices.memory import budget_in_bytes
+from kernax.matrices.source import center_length
+from kernax.training.centers import block_length, preconditioner_bytes
 
 X, y = classification()
 
@@ -50,10 +54,33 @@ def test_arrays_on_the_default_device_give_the_same_model():
     )
 
 
-def test_budget_is_half_of_the_free_device_memory(monkeypatch):
-    statistics = {"bytes_limit": 1000, "bytes_in_use": 200}
+@pytest.mark.parametrize("in_use", [0, 700])
+def test_default_budget_does_not_follow_the_memory_in_use(in_use, monkeypatch):
+    statistics = {"bytes_limit": 1000, "bytes_in_use": in_use}
     monkeypatch.setattr(type(jax.devices()[0]), "memory_stats", lambda _: statistics)
-    assert budget_in_bytes(None) == 400
+    assert budget_in_bytes(None) == 500
+
+
+@pytest.mark.parametrize("gigabytes", [8, 12, 16, 24, 80])
+def test_every_card_takes_many_centres(gigabytes):
+    budget = int(gigabytes * 2**30 * 0.75 / 2)
+    with using(Hardware.current()._replace(is_gpu=True)):
+        for n_centers in 5000, 8193, 16384, 50000, 100000:
+            block = block_length(n_centers, budget)
+            assert preconditioner_bytes(n_centers, block) <= budget
+            assert center_length(n_centers) % (block or 1) == 0
+
+
+@pytest.mark.parametrize(
+    ("capability", "is_fused"), [("7.5", False), ("8.0", True), ("12.0", True), ("gfx942", False)]
+)
+def test_fused_kernels_are_chosen_by_compute_capability(capability, is_fused, monkeypatch):
+    card = SimpleNamespace(platform="gpu", compute_capability=capability)
+    monkeypatch.setattr("kernax._hardware._find", lambda _: (card,))
+    monkeypatch.delenv("KERNAX_FUSED", raising=False)
+    assert not Hardware.of("gpu").is_fused
+    monkeypatch.setenv("KERNAX_FUSED", "1")
+    assert Hardware.of("gpu").is_fused == is_fused
 
 
 @pytest.fixture(scope="module")

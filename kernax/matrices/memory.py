@@ -28,9 +28,10 @@ def budget_in_bytes(budget: float | str | None) -> int:
 
 
 def _device_memory() -> int:
+    """All of it, in use or not. The budget shapes a fit, so it must be the same when the fit resumes."""
     statistics = Hardware.current().local.devices[0].memory_stats() or {}
     if "bytes_limit" in statistics:
-        return statistics["bytes_limit"] - statistics["bytes_in_use"]
+        return statistics["bytes_limit"]
     if not hasattr(os, "sysconf"):
         return 8 * _UNITS["gb"]  # Windows does not say; this suits a small laptop
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]

@@ -14,7 +14,11 @@ def block_length(n_centers: int, budget: int) -> int | None:
     is_gpu = Hardware.current().is_gpu
     if n_centers <= 2048 or (n_centers <= (8192 if is_gpu else 4096) and 60 * n_centers**2 <= budget):
         return None
-    return 4096 if is_gpu and n_centers > 8192 else 1024
+    if not is_gpu:
+        return 1024
+    # Longer blocks precondition better, so a GPU takes the longest that leave room for the rest of the fit.
+    lengths = (4096, 2048, 1024) if n_centers > 8192 else (1024,)
+    return next((block for block in lengths if preconditioner_bytes(n_centers, block) <= 0.75 * budget), 512)
 
 
 def preconditioner_bytes(n_centers: int, block: int | None) -> int:
