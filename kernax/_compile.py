@@ -1,6 +1,7 @@
-"""How programs are compiled."""
+"""How functions are compiled."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 
 from kernax._hardware import Hardware
+from kernax._programs import Call, program_for
 
 
 def full_precision() -> AbstractContextManager:
@@ -21,7 +23,7 @@ def full_precision() -> AbstractContextManager:
 def compiled[Function: Callable[..., Any]](
     *static_names: str, donate: tuple[str, ...] = ()
 ) -> Callable[[Function], Function]:
-    """`jax.jit`, with every product at full precision."""
+    """`jax.jit`, with every product at full precision, and with its programs kept on disk."""
 
     def decorate(function: Function) -> Any:
         @functools.wraps(function)
@@ -29,14 +31,34 @@ def compiled[Function: Callable[..., Any]](
             with full_precision():
                 return function(*args, **kwargs)
 
-        return jax.jit(precise, static_argnames=static_names, donate_argnames=donate)
+        jitted = jax.jit(precise, static_argnames=static_names, donate_argnames=donate)
+        names = list(inspect.signature(function).parameters)
+
+        @functools.wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            arguments = dict(zip(names, args, strict=False), **kwargs)
+            statics = tuple((name, arguments.pop(name)) for name in static_names if name in arguments)
+            leaves, structure = jax.tree.flatten(arguments)
+            hardware = Hardware.current()
+            if jax.config.jax_disable_jit or is_traced(leaves) or not _is_on_one_device(leaves, hardware):
+                return jitted(*args, **kwargs)
+            types = tuple(map(jax.typeof, leaves))
+            call = Call(precise, statics, structure, types, donate, hardware, jax.config.jax_enable_x64)
+            program = program_for(call)
+            return program.structure.unflatten(program.executable(*leaves))
+
+        vars(run).update(lower=jitted.lower, eval_shape=jitted.eval_shape)
+        return run
 
     return decorate
 
 
+def _is_on_one_device(leaves: list[Any], hardware: Hardware) -> bool:
+    shardings = {leaf.sharding for leaf in leaves if isinstance(leaf, jax.Array)}
+    return len(hardware.devices) == 1 and all(own.device_set == {*hardware.devices} for own in shardings)
+
+
 def is_traced(*trees: Any) -> bool:
     """Whether the values are out of Python's reach. Under `jit`, even work on constants is."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((trees, _unchanged(False))))
-
-
-_unchanged = jax.jit(lambda value: value)
+    constant = jax.lax.stop_gradient(False)
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((trees, constant)))

@@ -8,8 +8,10 @@ import pytest
 from hypothesis import settings
 
 # Most of the suite's time is compilation, so its processes share their programs.
+PROGRAMS = Path(__file__).parent.parent / ".pytest_cache"
+os.environ["KERNAX_CACHE"] = str(PROGRAMS)
 CACHE = {
-    "jax_compilation_cache_dir": str(Path(__file__).parent.parent / ".pytest_cache" / "jax"),
+    "jax_compilation_cache_dir": str(PROGRAMS / "jax"),
     "jax_persistent_cache_min_compile_time_secs": 0.05,
 }
 for name, value in CACHE.items():

@@ -8,7 +8,8 @@ import kernax
 PACKAGE = Path(kernax.__file__).parent
 LAYERS = [
     "_pytree _arrays _files",
-    "_hardware _checks",
+    "_hardware _checks _signature _store",
+    "_programs",
     "_compile",
     "kernels losses",
     "fused",
@@ -30,7 +31,7 @@ HEIGHTS = {name: height for height, layer in enumerate(LAYERS) for name in layer
 def imports_of(path):
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.ImportFrom):
-            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 
@@ -40,7 +41,7 @@ def test_imports_point_down():
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for package, *parts in (name.split(".") for name in imports_of(path)):
             assert package != "sklearn" or HEIGHTS[own] >= HEIGHTS["estimators"], path
-            assert package != "kernax" or parts[:1] in ([], [own]) or HEIGHTS[parts[0]] < HEIGHTS[own], (
+            assert package != "kernax" or parts[:1] in ([], [own], ["__version__"]) or HEIGHTS[parts[0]] < HEIGHTS[own], (
                 path,
                 parts,
             )

@@ -1,6 +1,5 @@
 """`kernax info`."""
 
-import os
 import platform
 from argparse import Namespace
 from importlib.metadata import version
@@ -9,6 +8,7 @@ from typing import Any
 import jax
 
 import kernax
+from kernax import _store
 
 
 def run(options: Namespace) -> None:
@@ -25,7 +25,7 @@ def _surroundings() -> dict[str, Any]:
         "devices": ", ".join(
             f"{device.platform}:{device.id} ({device.device_kind})" for device in jax.devices()
         ),
-        "compiled programs": os.environ["JAX_COMPILATION_CACHE_DIR"],
+        "compiled programs": _store.folder() or "not kept",
     }
 
 

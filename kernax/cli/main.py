@@ -9,8 +9,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-import platformdirs
-
 import kernax
 
 
@@ -169,8 +167,6 @@ def _joined(words: Sequence[str]) -> Iterator[str]:
 
 def main(words: Sequence[str] | None = None) -> None:
     options = build_parser().parse_args(list(_joined(sys.argv[1:] if words is None else words)))
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("kernax"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
     def as_line(message: object) -> str:
         return f"kernax {options.command}: {' '.join(str(message).split())}"
