@@ -14,8 +14,7 @@ from sklearn.metrics import pairwise
 import kernax
 from kernax import kernels
 
-rng = np.random.default_rng(0)
-X, Z = rng.uniform(0.1, 2, size=(40, 4)), rng.uniform(0.1, 2, size=(25, 4))
+X, Z = np.split(np.random.default_rng(0).uniform(0.1, 2, size=(65, 4)), [40])
 GAMMAS = np.array([0.1, 0.5, 1.0, 2.0])
 MEANS = np.array([0.5, 1.5])
 
@@ -92,6 +91,7 @@ def test_matvec_is_the_dense_product(n_rows, n_columns, extra):
 
 
 def test_matvec_over_many_tiles_holds_only_a_few():
+    rng = np.random.default_rng(1)
     A, v = rng.normal(size=(5000, 3)).astype(np.float32), rng.normal(size=5000).astype(np.float32)
 
     def total(gamma, A):
@@ -114,7 +114,7 @@ def test_distant_data_loses_no_digits(kernel, shift, dtype):
 @pytest.mark.parametrize("n_features", [2, 40])
 @pytest.mark.parametrize("kind", [kernels.Exponential, kernels.Matern])
 def test_zero_distance_has_value_one_and_the_right_gradient(kind, n_features):
-    A = np.repeat(rng.normal(size=(5, n_features)), 2, axis=0)
+    A = np.repeat(np.random.default_rng(2).normal(size=(5, n_features)), 2, axis=0)
     assert_allclose(np.diag(kernax.gram(kind(0.3), A), 1)[::2], 1, atol=1e-5)
 
     def total(gamma, A):
@@ -123,6 +123,23 @@ def test_zero_distance_has_value_one_and_the_right_gradient(kind, n_features):
     by_gamma, by_rows = jax.grad(total, (0, 1))(0.3, A)
     assert np.isfinite(by_rows).all()
     assert_allclose(by_gamma, (total(0.301, A) - total(0.299, A)) / 0.002, rtol=5e-3)
+
+
+@pytest.mark.parametrize("n_centers", [1, 25])  # the two ways of forming a block
+@pytest.mark.parametrize(
+    ("kernel", "curvature"),
+    [
+        (kernels.RBF(GAMMAS), 2 * GAMMAS),
+        (kernels.Matern(GAMMAS, nu=1.5), 3 * GAMMAS**2),
+        (kernels.Matern(GAMMAS, nu=2.5), 5 / 3 * GAMMAS**2),
+        (kernels.BSpline(GAMMAS), 3 * GAMMAS**2),
+    ],
+)
+def test_second_derivatives_at_the_centres(kernel, curvature, n_centers):
+    centers = Z[:n_centers]
+    hessian = jax.hessian(lambda x, own: kernel(x[None], centers)[0] @ own)
+    found = jax.jit(jax.vmap(hessian))(centers, np.eye(n_centers))
+    assert_allclose(found, np.broadcast_to(-np.diag(curvature), found.shape), rtol=0.01, atol=1e-3)
 
 
 def test_user_kernel_on_pytree_rows_never_sees_padding():

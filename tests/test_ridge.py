@@ -1,3 +1,7 @@
+import signal
+import threading
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 from sklearn.metrics.pairwise import rbf_kernel
 
-from kernax import KernelRidge
+from kernax import KernelRegressor, KernelRidge, KernelRidgeCV
 
 
 def direct(X, y, X_new, alpha, gamma, weights, fit_intercept):
@@ -117,3 +121,103 @@ def test_crowded_centres_give_the_model_of_all_rows(n_features, gamma):
     y = np.sin(X[:, 0]) + 0.1 * random.normal(size=1100)
     model = KernelRidge(0.1, kernel="rbf", gamma=gamma, centers=X).fit(X, y)
     assert_allclose(model.predict(X[:99]), direct(X, y, X[:99], 0.1, gamma, np.ones(1100), False), atol=3e-3)
+
+
+@pytest.mark.parametrize("trouble", ["offset", "outlier"])
+def test_iteration_is_accurate_to_the_targets_spread(trouble):
+    X, y = regression(3000)
+    X[0] = 50
+    targets = y + 1e5 if trouble == "offset" else np.append(1e7, y[1:])
+    model = KernelRidge(0.1, kernel="rbf", gamma=0.3, memory_budget="200MB").fit(X, targets)
+    expected = direct(X, targets, X[1:300], 0.1, 0.3, np.ones(3000), False)
+    assert model.n_iter_ > 1
+    assert_allclose(model.predict(X[1:300]), expected, atol=3e-3 * y.std())
+
+
+def test_offset_targets_on_centres():
+    X, y = regression(3000)
+    model = KernelRidge(0.1, kernel="rbf", gamma=0.3, n_centers=60, random_state=0).fit(X, y + 1e5)
+    across = rbf_kernel(X, model.X_fit_, gamma=0.3)
+    coef = np.linalg.solve(
+        across.T @ across + 0.1 * rbf_kernel(model.X_fit_, gamma=0.3), across.T @ (y + 1e5)
+    )
+    assert np.std(model.predict(X) - across @ coef) < 3e-3 * y.std()
+
+
+def test_a_tighter_tolerance_is_never_looser():
+    X, y = regression(3000)
+    model = KernelRegressor("squared", C=10, gamma=0.3, random_state=0)
+    gaps = [model.set_params(tol=tol).fit(X, y).gap_ for tol in (1e-2, 9e-4, 1e-4, 1e-7)]
+    assert gaps == sorted(gaps, reverse=True) and gaps[0] <= 1e-5 and gaps[-1] <= 1e-7
+
+
+def rational_ridge(X, y, X_new, alpha, fit_intercept):
+    """Predictions from the normal equations in exact arithmetic. An alpha of 0 is taken as a limit."""
+    X, y, X_new = (np.vectorize(Fraction, otypes=[object])(part) for part in (X, y, X_new))
+    origin, offset = (X.mean(0), y.mean()) if fit_intercept else (0, 0)
+    X, n_features = X - origin, X.shape[1]
+    table = np.column_stack([X.T @ X + np.eye(n_features, dtype=int) * Fraction(alpha or 1e-40), X.T @ y])
+    for i in range(n_features):
+        pivot = table[i] / table[i, i]
+        table = table - np.outer(table[:, i], pivot)
+        table[i] = pivot
+    return ((X_new - origin) @ table[:, -1] + offset).astype(float)
+
+
+def mixed_units(name, n):
+    """Three columns that y depends on, beside others that make trouble."""
+    random = np.random.default_rng(0)
+    small, large = random.normal(size=(n, 3)), random.uniform(size=(n, 1))
+    one_hot = np.eye(3)[np.arange(n) % 3]
+    others = {
+        "large twice": np.hstack([1e8 * large, 1e8 * large, 1e-6 * random.normal(size=(n, 1))]),
+        "nanoseconds": np.hstack([1.7e18 + 1e16 * large, 0.1 + 0 * large, 1e9 + large**2]),
+        "dependent": np.hstack([1e15 * large, one_hot[:, :1], 64 * one_hot[:, :1]]),
+        "wide": np.hstack([1e9 * large, 0.1 * random.normal(size=(n, 16))]),
+    }[name]
+    return np.hstack([small, others]), small @ [1, 2, 3] + 0.1 * random.normal(size=n)
+
+
+@pytest.mark.parametrize("fit_intercept", [False, True])
+@pytest.mark.parametrize("name", ["large twice", "nanoseconds", "dependent", "wide"])
+def test_linear_ridge_keeps_columns_in_any_units(name, fit_intercept):
+    X, y = mixed_units(name, 20 if name == "wide" else 60)
+    X, y, X_new = X[5:], y[5:], X[:5]
+    expected = {alpha: rational_ridge(X, y, X_new, alpha, fit_intercept) for alpha in (0, 30)}
+    for alpha, wanted in expected.items():
+        model = KernelRidge(alpha, fit_intercept=fit_intercept).fit(X, y)
+        assert_allclose(model.predict(X_new), wanted, atol=1e-4)
+    both = KernelRidge(list(expected), fit_intercept=fit_intercept).fit(X, np.column_stack([y, y]))
+    assert_allclose(both.predict(X_new).T, list(expected.values()), atol=1e-4)
+
+
+@pytest.mark.parametrize("n_folds", [None, 3])
+@pytest.mark.parametrize("name", ["large twice", "dependent"])
+def test_linear_cross_validation_keeps_columns_in_any_units(name, n_folds):
+    (X, y), alphas, rows = mixed_units(name, 12), [0.01, 5.0], np.arange(12)
+    splits = [(np.delete(rows, part), part) for part in np.split(rows, n_folds or 12)]
+    model = KernelRidgeCV(alphas, fit_intercept=True, cv=splits if n_folds else None).fit(X, y)
+    errors = [
+        np.mean([(rational_ridge(X[a], y[a], X[b], alpha, True) - y[b]) ** 2 for a, b in splits])
+        for alpha in alphas
+    ]
+    assert_allclose(model.cv_errors_, errors, rtol=2e-3)
+    assert_allclose(model.predict(X), rational_ridge(X, y, X, float(model.alpha_), True), atol=1e-4)
+
+
+def test_ctrl_c_does_not_wait_for_the_eigendecomposition(monkeypatch):
+    is_released, main = threading.Event(), threading.main_thread()
+
+    def slow_eigh(_):
+        assert threading.current_thread() is not main  # there, LAPACK would hold up the signal
+        signal.pthread_kill(main.ident, signal.SIGINT)
+        is_released.wait(60)
+
+    monkeypatch.setattr(np.linalg, "eigh", slow_eigh)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            KernelRidgeCV(kernel="rbf").fit(*regression())
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        is_released.set()

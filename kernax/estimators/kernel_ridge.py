@@ -12,12 +12,12 @@ from kernax._checks import require_non_negative
 from kernax._hardware import DeviceChoice
 from kernax.estimators.base import KernelEstimator
 from kernax.estimators.protocol import COUNT, NON_NEGATIVE, POSITIVE
-from kernax.estimators.targets import read_values, spread
-from kernax.kernels import Linear
+from kernax.estimators.targets import read_values
 from kernax.losses import Squared
 from kernax.solvers.driver import Settings
-from kernax.solvers.linear_ridge import solve_linear_ridge
+from kernax.solvers.linear_ridge import ridge_features, solve_linear_ridge
 from kernax.solvers.ridge import solve_ridge
+from kernax.solvers.spread import robust_spread
 from kernax.training.solve import ridge_on_centers
 from kernax.training.task import Task
 
@@ -38,7 +38,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         n_centers: How many rows serve as centres. Fewer than "all" gives Nyström's model.
         centers: Rows to use as the centres instead.
         random_state: Seeds the choice of centres.
-        tol: The relative residual at which to stop: by default 1e-5, or 1e-3 with centres.
+        tol: The residual at which to stop, relative to y's spread: by default 1e-5, or 1e-3 with centres.
         max_iter: A limit on iterations.
         memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
         device: "cpu", "gpu", "gpu:1", a `jax.Device`, or a `Mesh` to share the rows among several.
@@ -50,7 +50,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         X_fit_: The training rows, or the centres.
         dual_coef_: Their coefficients, with a column for each target if y is 2-D.
         intercept_: The constant.
-        converged_, gap_, n_iter_: How the fit ended. The gap is the relative residual.
+        converged_, gap_, n_iter_: How the fit ended. The gap is that residual.
 
     >>> X = np.linspace(0, 3, 30)[:, None]
     >>> KernelRidge(alpha=1e-3, kernel="rbf").fit(X, np.sin(X[:, 0])).predict([[1.57]]).round(2)
@@ -113,9 +113,9 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
                 X, y, self._read_weights(sample_weight, X, y), 1.0, seed, centers
             )
             targets = y.reshape(len(y), -1)[distinct.index]
-            alpha, scale = self._read_alpha(targets.shape[1]), spread(targets, distinct.weights)
-            problem = (source, targets, distinct.weights, alpha)
+            alpha, scale = self._read_alpha(targets.shape[1]), robust_spread(targets, distinct.weights)
             settings = Settings(self.fit_intercept, self.tol, self.max_iter, progress)
+            problem = (targets, distinct.weights, alpha, settings)
             if centers is not None or (self.n_centers != "all" and self.n_centers < source.size):
                 index = distinct.index[: self.n_centers] if centers is None else np.arange(centers.shape[0])
                 solution = ridge_on_centers(
@@ -124,12 +124,12 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
                 )
                 self._keep_expansion(source, X if centers is None else centers, index, solution.coef, scale)
                 self.X_fit_, dual_coef = self._expansion.centers, solution.coef
-            elif type(source.kernel) is Linear and X.shape[1] < source.size:
-                solution, dual_coef = solve_linear_ridge(*problem, settings)
+            elif features := ridge_features(source):
+                solution, dual_coef = solve_linear_ridge(features, *problem)
                 self._keep_weight_vectors(solution.coef, source.budget)
                 self.X_fit_, dual_coef = X, distinct.spread(dual_coef)
             else:
-                solution = solve_ridge(*problem, settings)
+                solution = solve_ridge(source, *problem)
                 self._keep_expansion(source, X, distinct.index, solution.coef, scale)
                 self.X_fit_, dual_coef = X, distinct.spread(solution.coef)
             self._report(source, solution)

@@ -1,5 +1,7 @@
 """Kernels that are a function of Euclidean inner products, so that a block is one matrix product."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,6 +87,15 @@ class Cosine(EuclideanKernel):
         return xz * jnp.where(xx > 0, xx, 1) ** -0.5 * jnp.where(zz > 0, zz, 1) ** -0.5
 
 
+@jax.custom_jvp
+def _non_negative(squared: Array) -> Array:
+    """Rounding alone takes a squared distance below zero, so its derivatives pass through unchanged."""
+    return jnp.maximum(squared, 0)
+
+
+_non_negative.defjvps(lambda tangent, *_: tangent)
+
+
 class DistanceKernel(EuclideanKernel, StationaryKernel):
     """An elementwise `profile` of the squared distance."""
 
@@ -92,7 +103,7 @@ class DistanceKernel(EuclideanKernel, StationaryKernel):
         raise NotImplementedError
 
     def formula(self, xz: Array, xx: Array, zz: Array) -> Array:
-        return self.profile(jnp.maximum(xx + zz - 2 * xz, 0))
+        return self.profile(_non_negative(xx + zz - 2 * xz))
 
     def __call__(self, X: Array, Z: Array) -> Array:
         if X.shape[1] > len(Z) / 2:  # copying X would cost more than it saves
@@ -101,7 +112,7 @@ class DistanceKernel(EuclideanKernel, StationaryKernel):
         # X's stay outside it: their sum is what makes XLA fuse the profile with the product.
         left = jnp.pad(X, ((0, 0), (0, 1)), constant_values=1)
         right = jnp.hstack([-2 * self.metric * Z, self._squared_norms(Z)])
-        return self.profile(jnp.maximum(self._squared_norms(X) + _inner_products(left, right), 0))
+        return self.profile(_non_negative(self._squared_norms(X) + _inner_products(left, right)))
 
 
 class RBF(DistanceKernel):
@@ -179,5 +190,17 @@ class Matern(DistanceKernel):
         return 2 * self.nu * self.gamma**2
 
     def profile(self, squared: Array) -> Array:
-        r = _root(squared)
-        return (1 + r + (squared / 3 if self.nu == 2.5 else 0)) * jnp.exp(-r)
+        return _matern(self.nu, squared)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _matern(nu: float, squared: Array) -> Array:
+    r = _root(squared)
+    return (1 + r + (squared / 3 if nu == 2.5 else 0)) * jnp.exp(-r)
+
+
+@_matern.defjvp
+def _derive_matern(nu: float, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The slope in r² is a multiple of the next rougher kernel, which holds at r = 0 too."""
+    rougher = _matern(1.5, *primals) if nu == 2.5 else jnp.exp(-_root(*primals))
+    return _matern(nu, *primals), -tangents[0] * rougher / (4 * (nu - 1))

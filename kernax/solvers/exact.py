@@ -18,6 +18,7 @@ from kernax.solvers.dual.solver import DualSolver, Options
 from kernax.solvers.joint_hinge import solve_joint_hinge
 from kernax.solvers.newton import solve_newton
 from kernax.solvers.ridge import solve_ridge
+from kernax.solvers.spread import median_deviation
 
 DEFAULT_TOL = 1e-3
 MAX_TIGHTENINGS = 8
@@ -91,7 +92,7 @@ def _solve_dual(
     xp, (n_rows, n_targets) = namespace(y, weights, C, loss), y.shape
     is_hard = not source.is_traced and bool(np.isinf(C))
     solver = DualSolver(source, tol, Options(progress, max_iter, hard_margin=is_hard))
-    unit = 1 + 0 * y[0] if loss.needs_signs else _spread(y, weights, fit_intercept)
+    unit = 1 + 0 * y[0] if loss.needs_signs else median_deviation(y, weights)
     rows, length = np.arange(n_rows, dtype=np.int32), bucket(n_rows)
 
     def attempt(last: _Attempt) -> _Attempt:
@@ -128,21 +129,6 @@ def _solve_dual(
     return repeat(
         attempt, first, is_done, progress, (source.kernel, source.rows, source.index, loss, weights, C)
     ).solution
-
-
-def _spread(y: Array, weights: Array, is_centred: bool) -> Array:
-    """Each column's median deviation among the rows that deviate, which outliers do not inflate."""
-    xp = namespace(y, weights)
-
-    def median(values: Array, counts: Array) -> Array:
-        ordered = xp.sort(xp.where(counts, values, xp.inf), axis=0)
-        return xp.take_along_axis(ordered, counts.sum(0, keepdims=True) // 2, axis=0)[0]
-
-    has_weight = xp.broadcast_to(weights[:, None] > 0, y.shape)
-    middle = is_centred * median(y, has_weight)
-    deviations = xp.abs(y - middle)
-    spread = median(deviations, has_weight & (deviations > 1e-12 * xp.abs(middle)))
-    return xp.where(xp.isfinite(spread), spread, 1 + xp.abs(middle))
 
 
 @compiled()

@@ -7,6 +7,7 @@ gradients, preconditioned from a sample of the rows.
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -19,6 +20,7 @@ from kernax.solvers.cg import ConjugateGradients, ratio
 from kernax.solvers.driver import Progress, Settings, Solution, run
 from kernax.solvers.newton import Root
 from kernax.solvers.preconditioners import Preconditioner
+from kernax.solvers.spread import varying_share
 
 # In preconditioned coordinates the residual is about the error of the predictions, over y's spread.
 DEFAULT_TOL = 1e-3
@@ -64,10 +66,18 @@ class Hessian(PyTree):
         )
         return self.preconditioner.encode(weights + self.basis.overlap(weights) + pushed, total)
 
-    def solve(self, rhs: Array, tol: Array, max_iter: int, progress: Progress, is_joint: bool = False) -> Any:
-        """The final state of conjugate gradients on an encoded right-hand side."""
+    def solve(
+        self,
+        rhs: Array,
+        tol: Array,
+        max_iter: int,
+        progress: Progress,
+        is_joint: bool = False,
+        share: Array = 1,
+    ) -> Any:
+        """The last state of conjugate gradients. `tol` is relative to a `share` of the encoded `rhs`."""
         rhs = on_host(rhs)
-        reference = namespace(rhs).linalg.norm(rhs, axis=None if is_joint else 0)
+        reference = share * namespace(rhs).linalg.norm(rhs, axis=None if is_joint else 0)
         solver = ConjugateGradients(self, _Unchanged(), reference, tol, max_iter, is_joint)
         return run(solver, solver.start(rhs), progress)
 
@@ -90,9 +100,11 @@ def solve_basis_ridge(basis: Basis, y: Array, cost: Array, settings: Settings) -
     scale = pad(xp.sqrt(cost), length)
     hessian = Hessian.of(basis, Root(scale, 0 * scale), settings.fit_intercept)
     centred = pad(y - mean, length)
-    rhs = _right_side(hessian, centred)
-    state = hessian.solve(rhs, 0.8 * tol, settings.max_iter or MAX_ITER, settings.progress)
-    solution = on_host(_assess(hessian, centred, rhs, state.solution, tol))
+    rhs = on_host(jax.block_until_ready(_right_side(hessian, centred)))
+    share = varying_share(y, cost[:, 0], settings.fit_intercept)
+    state = hessian.solve(rhs, 0.8 * tol, settings.max_iter or MAX_ITER, settings.progress, share=share)
+    reference = share * namespace(rhs).linalg.norm(rhs, axis=0)
+    solution = on_host(_assess(hessian, centred, reference, state.solution, tol))
     n_iter = on_host(state.status.n_iter)
     return solution._replace(intercept=solution.intercept + mean, n_iter=n_iter, dual=solution.dual[: len(y)])
 
@@ -105,7 +117,7 @@ def _right_side(hessian: Hessian, y: Array) -> Array:
 
 
 @compiled()
-def _assess(hessian: Hessian, y: Array, rhs: Array, x: Array, tol: Array) -> Solution:
+def _assess(hessian: Hessian, y: Array, reference: Array, x: Array, tol: Array) -> Solution:
     basis, cost = hessian.basis, hessian.root.scale**2
     weights, intercept = hessian.preconditioner.decode(x)
     coef, blur = basis.coefficients(weights), basis.blur(weights)
@@ -115,7 +127,7 @@ def _assess(hessian: Hessian, y: Array, rhs: Array, x: Array, tol: Array) -> Sol
     # Sums of misfits round far less than the difference of two large sums would.
     pushed, total = sweep(basis, 0 * coef, lambda _, own: own, cost * misfit)
     residual = hessian.preconditioner.encode(pushed - weights - overlap, total)
-    gap = ratio(jnp.linalg.norm(residual, axis=0), jnp.linalg.norm(rhs, axis=0)).max()
+    gap = ratio(jnp.linalg.norm(residual, axis=0), reference).max()
     noise = rounding(basis.matrix.entry_error, coef) ** 2 * cost.sum(0) / 2
     is_coarse = (blur + noise > ALLOWED_BLUR * objective).any() & (basis.matrix.dtype == np.float32)
     return Solution(

@@ -7,6 +7,7 @@ weights. The intercept is removed by projecting out the direction √w.
 import enum
 from collections.abc import Iterator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,6 +23,7 @@ from kernax.solvers.cholesky import Cholesky
 from kernax.solvers.driver import Progress, Settings, Solution, run
 from kernax.solvers.factor import Inverse, PseudoInverse, apply, apply_transpose, shifted_inverse
 from kernax.solvers.low_rank import pivoted_cholesky
+from kernax.solvers.spread import varying_share
 
 # Up to here, factoring the whole matrix is as quick as iterating.
 DIRECT_ROWS = 2304
@@ -125,16 +127,19 @@ def solve_ridge(
     settings: Settings,
     init: Array | None = None,
 ) -> Solution:
-    """Fit each column of y to a relative residual of `tol`. `alpha` has one entry, or one per column."""
+    """Fit each column of y to a residual of `tol` times its spread. `alpha` has one entry, or one each."""
     fit_intercept, tol, max_iter, progress = settings
     best, tol = None, tol or DEFAULT_TOL
+    share = varying_share(y, weights, fit_intercept)
     for matrix, method, limit in _attempts(source, y.shape[1], len(alpha) > 1):
         system = RidgeSystem.of(matrix, weights, alpha, fit_intercept)
         free = source.budget - (stored_bytes(matrix) if matrix.is_stored else 0)
         preconditioner = precondition(system, method, low_rank_size(matrix, free), len(alpha) > 1)
+        jax.block_until_ready(preconditioner)  # unlike fetching a result, this wait notices Ctrl-C
         start = pad(0 * y if init is None else init, len(system.scale))
         limit = min(limit, max_iter or limit)
-        solution = _refine(source, system, preconditioner, pad(y, len(start)), start, tol, limit, progress)
+        padded = pad(y, len(start))
+        solution = _refine(source, system, preconditioner, padded, start, share, tol, limit, progress)
         if is_traced(solution):
             return solution._replace(coef=solution.coef[: len(y)])
         # A pseudo-inverse gives the least-squares fit, which is the answer even if it leaves a residual.
@@ -176,6 +181,7 @@ def _refine(
     preconditioner: Inverse | Woodbury,
     y: Array,
     coef: Array,
+    share: Array,
     tol: float,
     max_iter: int,
     progress: Progress,
@@ -183,20 +189,20 @@ def _refine(
     """Iterate on the fast matrix, then correct against a fresh residual from the most precise one."""
     xp, fast = namespace(y, coef, system), system.matrix
     precise = fast if fast.dtype == source.widest_dtype else source.matrix(source.widest_dtype)
-    reference = xp.linalg.norm(system.project(system.scale * y), axis=0)
+    reference = share * xp.linalg.norm(system.project(system.scale * y), axis=0)
     fitted = on_host(product(precise, coef)) if source.is_traced or coef.any() else 0 * y
-    residual, *_ = on_host(_assess(system, y, coef, fitted, reference))
-    n_iter, gap = 0, np.inf
+    residual, *_, gap = on_host(_assess(system, y, coef, fitted, reference))
+    n_iter = 0
     for turn in range(MAX_REFINEMENTS):
         # float32 cannot take a residual down by much more than this in one go.
-        aim = tol / 2 if precise is fast else max(0.8 * tol, 2e-4 * min(gap, 1))
+        aim = tol / 2 if precise is fast else max(0.8 * tol, 2e-4 * gap)
         if isinstance(preconditioner, Cholesky) and not (turn or source.is_traced):
             x, n_steps = on_host(_apply(preconditioner, residual)), 1
         else:
             solver = ConjugateGradients(system, preconditioner, reference, aim, max_iter - n_iter)
             x, *_, (_, n_steps, _) = on_host(run(solver, solver.start(residual), progress))
         change = system.scale * system.project(x)
-        coef, n_iter, last_gap = coef + change, n_iter + n_steps, gap
+        coef, n_iter, last_gap = coef + change, n_iter + n_steps, gap if turn else np.inf
         noise = rounding(fast.entry_error, change) * xp.linalg.norm(system.scale)
         if precise is not fast and np.all(noise < tol * reference):
             fitted = fitted + on_host(product(fast, change))

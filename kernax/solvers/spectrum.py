@@ -1,38 +1,62 @@
 """Kernel ridge for many alphas at once, from one eigendecomposition."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from scipy.linalg import eigh
 
 from kernax._arrays import Array, chunks, on_host, pad
 from kernax._compile import compiled
+from kernax.solvers.interruptible import interruptible
+from kernax.solvers.linear_ridge import whiten_design
 
 # The choice among alphas needs few digits, so its products are in float32 where that is this accurate.
 ALLOWED_ERROR = 1e-3
 
 
 class Spectrum:
-    """The ridge system for every alpha: its dual coefficients are basis·diag(1/(values + alpha))·basisᵀ·y."""
+    """The ridge system for every alpha: its dual coefficients are basis·diag(1/(values + alpha))·basisᵀ·y.
 
-    def __init__(self, K: np.ndarray, weights: np.ndarray, fit_intercept: bool) -> None:
-        self.weights, self.share = weights, fit_intercept * weights / weights.sum()
-        self.means, scale = K @ self.share, np.sqrt(weights)[:, None]
-        centred = K - self.means - (self.means - self.share @ self.means)[:, None]
-        if not np.isfinite(centred).all():
+    `table` is the kernel matrix of all the rows, and the system is that of those in `train`.
+    """
+
+    values: np.ndarray
+    noise: float
+    """Values below this are rounding."""
+
+    def __init__(
+        self, table: np.ndarray, train: np.ndarray, weights: np.ndarray, fit_intercept: bool
+    ) -> None:
+        if not np.isfinite(table).all():
             raise ValueError("Kernel values overflowed. Scale X (for example with StandardScaler).")
-        self.values, vectors = eigh(
-            scale * centred * scale.T, driver="evd", overwrite_a=True, check_finite=False
-        )
-        self.basis = scale * vectors
+        self.table, self.train, self.all_weights = table, train, weights
+        self.weights = weights[train]
+        self.share, scale = fit_intercept * self.weights / self.weights.sum(), np.sqrt(self.weights)[:, None]
+        self.basis = scale * interruptible(lambda: self._decompose(scale))
         self.basis -= self.share[:, None] * self.basis.sum(0)
+
+    def _decompose(self, scale: np.ndarray) -> np.ndarray:
+        """Set the eigenvalues of the centred and weighted matrix, and return its eigenvectors."""
+        K = self.table[np.ix_(self.train, self.train)]
+        self.means = K @ self.share
+        K -= self.means
+        K -= (self.means - self.share @ self.means)[:, None]
+        K *= scale
+        K *= scale.T
+        self.values, vectors = np.linalg.eigh(K)
+        self.noise = 1e-14 * np.abs(self.values).max()
+        return vectors
+
+    def _across(self, held_out: np.ndarray) -> np.ndarray:
+        """The centred kernel values of other rows, times the basis."""
+        return (self.table[np.ix_(held_out, self.train)] - self.means) @ self.basis
 
     def gains(self, alphas: np.ndarray) -> np.ndarray:
         """Directions that rounding has swamped are left out, as in a pseudo-inverse."""
         shifted = self.values[:, None] + alphas
-        return np.divide(
-            1, shifted, where=np.abs(shifted) > 1e-14 * np.abs(self.values).max(), out=0 * shifted
-        )
+        return np.divide(1, shifted, where=np.abs(shifted) > self.noise, out=0 * shifted)
 
     def solve(self, y: np.ndarray, index: np.ndarray, alphas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The coefficients and intercepts for `y[index]`, with an alpha for each column."""
@@ -41,16 +65,26 @@ class Spectrum:
             columns, scaled = np.flatnonzero(alphas == alpha), self.basis * self.gains(alpha[None]).T
             own = y.take(columns, axis=1)[index]
             offsets[columns] = self.share @ own
-            coef[:, columns] = np.linalg.multi_dot([scaled, self.basis.T, own - offsets[columns]])
+            factors = [scaled, self.basis.T, own - offsets[columns]]
+            coef[:, columns] = interruptible(functools.partial(np.linalg.multi_dot, factors))
         return coef, offsets - self.means @ coef
 
     def left_out_errors(self, y: np.ndarray, index: np.ndarray, alphas: np.ndarray) -> np.ndarray:
         gains = self.gains(alphas)
         diagonals = self.basis**2 @ gains  # of the inverse, so negative for some indefinite kernels
         scales = np.divide(1, diagonals, where=diagonals != 0, out=0 * diagonals)
-        return self.errors(self.basis, gains, scales, y, index, None, self.weights)
+        return self._errors(self.basis, gains, scales, y, index, None, self.weights)
 
-    def errors(
+    def fold_errors(
+        self, y: np.ndarray, index: np.ndarray, train: np.ndarray, held_out: np.ndarray, alphas: np.ndarray
+    ) -> np.ndarray:
+        """The errors on the rows `held_out` of a fit to the rows `train`."""
+        fold = type(self)(self.table, train, self.all_weights, self.share.any())
+        left = interruptible(lambda: fold._across(held_out))
+        gains, scales = fold.gains(alphas), np.ones((1, len(alphas)))
+        return fold._errors(left, gains, scales, y, index[train], index[held_out], self.all_weights[held_out])
+
+    def _errors(
         self,
         left: np.ndarray,
         gains: np.ndarray,
@@ -78,24 +112,35 @@ class Spectrum:
             unit = np.maximum(np.abs(known - offset).max(0), np.finfo(float).tiny ** 0.25)
             wanted = np.zeros((1, len(unit))) if held_out is None else y[held_out, columns] - offset
             parts = (pad((part / unit).astype(dtype).T, width).T for part in (known - offset, wanted))
-            found.append(on_host(_squared_errors(*fixed, *parts))[:, : len(unit)] * unit**2)
+            errors = jax.block_until_ready(_squared_errors(*fixed, *parts))  # this wait notices Ctrl-C
+            found.append(on_host(errors)[:, : len(unit)] * unit**2)
         return np.hstack(found)
 
 
-def fold_errors(
-    K: np.ndarray,
-    whole: Spectrum,
-    y: np.ndarray,
-    index: np.ndarray,
-    train: np.ndarray,
-    held_out: np.ndarray,
-    alphas: np.ndarray,
-) -> np.ndarray:
-    fold = Spectrum(K[np.ix_(train, train)], whole.weights[train], whole.share.any())
-    left, scales = (K[np.ix_(held_out, train)] - fold.means) @ fold.basis, np.ones((1, len(alphas)))
-    return fold.errors(
-        left, fold.gains(alphas), scales, y, index[train], index[held_out], whole.weights[held_out]
-    )
+class LinearSpectrum(Spectrum):
+    """The same with features for its `table`. Forming their kernel matrix would lose the small ones.
+
+    It serves to choose alphas. Dual coefficients cannot hold such a model, so `solve` does not apply.
+    """
+
+    noise = 0.0
+
+    def _decompose(self, scale: np.ndarray) -> np.ndarray:
+        X = self.table[self.train]
+        self.means = self.share @ X
+        design = scale * (X - self.means)
+        weight_vectors, lengths = whiten_design(design, np.linalg.norm(scale * X, axis=0))
+        fitted = design @ weight_vectors
+        is_signal = np.linalg.norm(fitted, axis=0) > 0.5
+        vectors, upper = np.linalg.qr(fitted[:, is_signal], mode="complete")
+        # A length is known only to within rounding of the longest. No penalty bears on one so short.
+        values = 1 / np.maximum(lengths[is_signal], 1e-32 * lengths.max())
+        self.values = pad(values, len(X))
+        self.loadings = weight_vectors[:, is_signal] * values * np.sign(np.diag(upper))
+        return vectors
+
+    def _across(self, held_out: np.ndarray) -> np.ndarray:
+        return pad(((self.table[held_out] - self.means) @ self.loadings).T, len(self.values)).T
 
 
 @compiled()

@@ -14,6 +14,7 @@ from kernax.losses import Loss, MulticlassHinge, PiecewiseQuadratic, Squared
 from kernax.matrices.matrix import KernelMatrix
 from kernax.solvers.driver import Settings, Solution
 from kernax.solvers.nystrom import is_definite
+from kernax.solvers.spread import masked_median, robust_spread
 from kernax.training.centers import block_length, draw_fairly, preconditioner_bytes
 from kernax.training.solve import finish_exactly, has_exact_finish, solve
 from kernax.training.task import Task
@@ -26,6 +27,8 @@ GROWTH = 4
 MOST_HELD_OUT = 20000
 # Growth ends when it lowers the held-out loss by less than this share.
 WORTHWHILE = 0.01
+# A held-out row is an outlier if a constant's loss on it is this many times the median.
+OUTLIER = 30
 # Stochastic steps on m centres cost about as much as the dual solver with this many times m support vectors.
 SUPPORT_PER_CENTER = 6
 # Up to this many rows, the dual solver is usually done before the first two sizes would be.
@@ -198,11 +201,20 @@ def _has_levelled(losses: list[np.ndarray], weights: np.ndarray) -> bool:
     # With a narrow kernel the first centres reach few rows, and each growth gains more than the last.
     if gain > max(share @ (losses[-3] - losses[-2]), 2 * error):
         return False
+    # No model explains a gross outlier, and beside its loss any gain would look small.
+    typical = masked_median(losses[0], losses[0] > 0)
+    share = share * (losses[0] <= OUTLIER * typical)
     return gain + error <= WORTHWHILE * max(share @ losses[-1], share @ losses[0] / 20)
 
 
 def _typical_score(task: Task, solution: Solution) -> Array:
-    return np.asarray(task.y[:1000]).mean(0) if task.classes is None else 0 * solution.intercept
+    if task.classes is not None:
+        return np.zeros_like(solution.intercept)
+    return np.median(_some_targets(task), axis=0)
+
+
+def _some_targets(task: Task) -> np.ndarray:
+    return np.asarray(task.y[np.flatnonzero(task.weights)[:1000]])
 
 
 def _draw_more(task: Task, solution: Solution, drawn: np.ndarray, count: int) -> np.ndarray:
@@ -216,7 +228,8 @@ def _draw_more(task: Task, solution: Solution, drawn: np.ndarray, count: int) ->
 
 def _judge(task: Task, solution: Solution, rows: np.ndarray) -> np.ndarray:
     """Each row's loss, and below that the size of its pull."""
-    dtype, found = task.source.dtype_for(solution.coef, 1e-2 * np.asarray(task.y[:1000]).std()), []
+    some = _some_targets(task)
+    dtype, found = task.source.dtype_for(solution.coef, 1e-2 * robust_spread(some, np.ones(len(some)))), []
     for part in chunks(len(rows), task.y.shape[1], 2**22):
         matrix = task.source.select(rows[part]).matrix(dtype, task.centers)
         y = pad(np.asarray(task.y[rows[part]]), bucket(matrix.n_rows))

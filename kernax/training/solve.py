@@ -11,10 +11,10 @@ from kernax.kernels import Linear
 from kernax.losses import Logistic, MulticlassHinge, PiecewiseQuadratic, Softmax, Squared
 from kernax.matrices.memory import require_memory
 from kernax.matrices.source import Source
-from kernax.solvers import exact, hessian
+from kernax.solvers import exact, hessian, ridge
 from kernax.solvers.bases import Basis
 from kernax.solvers.driver import Settings, Solution
-from kernax.solvers.linear_ridge import solve_linear_ridge
+from kernax.solvers.linear_ridge import Features, solve_linear_ridge
 from kernax.solvers.nystrom import is_definite, nystrom_features
 from kernax.solvers.sgd import rounds
 from kernax.training.basis import on_basis
@@ -97,9 +97,17 @@ def _solve(
 
 
 def finish_exactly(task: Task, settings: Settings, init: Solution | None) -> Solution:
-    """The exact solvers measure gaps differently, so they keep their own tolerance unless it is looser."""
-    tol = settings.tol if settings.tol and settings.tol < exact.DEFAULT_TOL else None
-    return _solve_exactly(task._replace(y=np.asarray(task.y)), settings._replace(tol=tol), init)
+    """Each exact solver measures its gap in its own way, so `tol` can only tighten its default."""
+    tol = min(settings.tol or np.inf, _exact_tol(task))
+    return _solve_exactly(
+        task._replace(y=namespace(task.y).asarray(task.y)), settings._replace(tol=tol), init
+    )
+
+
+def _exact_tol(task: Task) -> float:
+    if type(task.loss) is not Squared:
+        return exact.DEFAULT_TOL
+    return ridge.DEFAULT_TOL if task.centers is None else hessian.DEFAULT_TOL
 
 
 def _feature_bytes(task: Task) -> int:
@@ -142,7 +150,9 @@ def _by_exact_method(task: Task, settings: Settings, init: Solution | None) -> S
         features, whitener = nystrom_features(source, task.centers)
     linear = Source(Linear(), features, np.arange(source.size), source.budget, is_traced=source.is_traced)
     if type(task.loss) is Squared:
-        solution, dual = solve_linear_ridge(linear, task.y, task.weights, exact.to_alpha(task.C), settings)
+        solution, dual = solve_linear_ridge(
+            Features(linear, None), task.y, task.weights, exact.to_alpha(task.C), settings
+        )
         coef = solution.coef
     else:
         solution = exact.solve_exact(linear, task.loss, task.y, task.weights, task.C, settings, guess)

@@ -2,19 +2,23 @@
 
 from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
 from sklearn.utils import indexable
 
+from kernax._arrays import on_host, take
 from kernax._checks import require
 from kernax._hardware import DeviceChoice
 from kernax.estimators.base import KernelEstimator
 from kernax.estimators.kernel_ridge import KernelRidge
-from kernax.estimators.targets import read_values, spread
+from kernax.estimators.targets import read_values
 from kernax.matrices.memory import require_memory
 from kernax.matrices.products import whole_block
-from kernax.matrices.source import FLOAT64
-from kernax.solvers.driver import Status
-from kernax.solvers.spectrum import Spectrum, fold_errors
+from kernax.matrices.source import FLOAT64, Source
+from kernax.solvers.driver import Settings, Status
+from kernax.solvers.linear_ridge import Features, ridge_features, solve_linear_ridge
+from kernax.solvers.spectrum import LinearSpectrum, Spectrum
+from kernax.solvers.spread import robust_spread
 from kernax.tuning.splits import make_splits
 
 # The matrix, its eigenvectors, LAPACK's workspace and a fold's blocks.
@@ -95,9 +99,8 @@ class KernelRidgeCV(KernelRidge):
             require_memory(
                 8 * COPIES * source.size**2, source.budget, job, "use GradientSearchCV(KernelRidge())"
             )
-            K, index = whole_block(source.matrix(FLOAT64)), distinct.index
-            K, rows = np.asarray(K)[: source.size, : source.size], distinct.group
-            whole = Spectrum(K, distinct.weights, self.fit_intercept)
+            index, rows, features = distinct.index, distinct.group, ridge_features(source)
+            whole = _decompose(source, features, distinct.weights, self.fit_intercept)
             if self.cv is None and groups is None:
                 errors = whole.left_out_errors(targets, index, alphas)
             else:
@@ -105,22 +108,41 @@ class KernelRidgeCV(KernelRidge):
                 errors = np.zeros((len(alphas), targets.shape[1]))
                 for number, split in enumerate(splits):
                     train, held_out = (rows[part][rows[part] >= 0] for part in split)
-                    errors += fold_errors(K, whole, targets, index, train, held_out, alphas) / len(splits)
+                    errors += whole.fold_errors(targets, index, train, held_out, alphas) / len(splits)
                     progress.report(
                         Status(errors.min(0).mean() * len(splits) / (number + 1), number + 1, False), "error"
                     )
-            # Ties, as on a constant target, go to the strongest penalty.
-            ranked = np.argsort(-alphas)
-            chosen = alphas[ranked][
-                np.argmin(
-                    (errors if self.alpha_per_target else errors.mean(1, keepdims=True) + 0 * errors)[ranked],
-                    0,
+            chosen = _best_alphas(alphas, errors, self.alpha_per_target)
+            if features:
+                settings = Settings(self.fit_intercept, None, None, progress)
+                solution, coef = solve_linear_ridge(
+                    features, targets[index], distinct.weights, chosen, settings
                 )
-            ]
-            coef, intercept = whole.solve(targets, index, chosen)
-            self._keep_expansion(source, X, index, coef, spread(targets, weights))
+                intercept = solution.intercept
+                self._keep_weight_vectors(solution.coef, source.budget)
+            else:
+                coef, intercept = whole.solve(targets, index, chosen)
+                self._keep_expansion(source, X, index, coef, robust_spread(targets[index], distinct.weights))
             self.X_fit_, self.dual_coef_ = X, distinct.spread(coef).reshape(y.shape)
             self.intercept_, self.alpha_ = (part.reshape(y.shape[1:])[()] for part in (intercept, chosen))
             self.cv_errors_ = errors.reshape(len(alphas), *y.shape[1:])
             self.converged_ = True
         return self
+
+
+def _decompose(
+    source: Source, features: Features | None, weights: np.ndarray, fit_intercept: bool
+) -> Spectrum:
+    every = np.arange(source.size)
+    if features:
+        table = on_host(take(features.source.rows, features.source.index)).astype(float)
+        return LinearSpectrum(table, every, weights, fit_intercept)
+    table = np.asarray(jax.block_until_ready(whole_block(source.matrix(FLOAT64))))
+    return Spectrum(table[: source.size, : source.size], every, weights, fit_intercept)
+
+
+def _best_alphas(alphas: np.ndarray, errors: np.ndarray, per_target: bool) -> np.ndarray:
+    """One for each target. Ties, as on a constant target, go to the strongest penalty."""
+    ranked = np.argsort(-alphas)
+    errors = errors if per_target else np.broadcast_to(errors.mean(1, keepdims=True), errors.shape)
+    return alphas[ranked][np.argmin(errors[ranked], axis=0)]
