@@ -8,13 +8,14 @@ import numpy as np
 
 from kernax._arrays import Array, namespace
 from kernax._checks import require
+from kernax._hardware import Hardware
 from kernax._pytree import static
 from kernax.kernels.base import Kernel, StationaryKernel, VectorKernel
 from kernax.kernels.featurewise import reduce_features
 
 
 def _inner_products(X: Array, Z: Array) -> Array:
-    return jnp.matmul(X, Z.T, precision="highest")
+    return jnp.matmul(X, Z.T, precision=Hardware.current().precision_for(X, Z))
 
 
 class EuclideanKernel(VectorKernel):

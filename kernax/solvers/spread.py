@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernax._arrays import Array, namespace
+from kernax._arrays import Array, namespace, take
 
 # Solvers see the rows shuffled, and the median of this many is close enough to that of all.
 SAMPLE_ROWS = 256
@@ -32,7 +32,7 @@ def robust_spread(y: Array, weights: Array) -> Array:
     xp, share = namespace(y, weights), weights / weights.sum()
     sample = xp.argsort(weights == 0, stable=True)[:SAMPLE_ROWS]
     deviation = xp.sqrt(share @ (y - share @ y) ** 2)
-    return xp.minimum(deviation, HEAVY_TAIL * median_deviation(y[sample], weights[sample]))
+    return xp.minimum(deviation, HEAVY_TAIL * median_deviation(*take((y, weights), sample)))
 
 
 def varying_share(y: Array, weights: Array, fit_intercept: bool) -> Array:
