@@ -25,6 +25,7 @@ from kernax._compile import compiled
 from kernax._hardware import Hardware
 from kernax.kernels import Kernel
 from kernax.matrices.matrix import KernelMatrix
+from kernax.matrices.padding import widen, widen_kernel
 from kernax.matrices.sharded import ShardedMatrix, dealing_order
 
 
@@ -47,11 +48,17 @@ def find_origin(kernel: Kernel, rows: Rows) -> Array | None:
 
 
 def to_buffer(
-    rows: Rows, index: Array, origin: Array | None, dtype: np.dtype, length: int, is_dealt: bool = False
+    rows: Rows,
+    index: Array,
+    origin: Array | None,
+    dtype: np.dtype,
+    length: int,
+    width: int | None = None,
+    is_dealt: bool = False,
 ) -> Rows:
     """`rows[index] − origin`, subtracted before the cast to `dtype`, in a device array of `length` rows.
 
-    With several devices each has a copy, unless the rows are dealt out among them.
+    A `width` pads the features too. With several devices each has a copy, unless the rows are dealt out among them.
     """
     hardware = Hardware.current()
     sharding = hardware.sharding(is_dealt) if len(hardware.devices) > 1 else None
@@ -61,10 +68,11 @@ def to_buffer(
     def convert(leaf: Array) -> Array:
         target = dtype if is_float(leaf) or origin is not None else leaf.dtype
         if home(leaf, index, origin) is jnp:
-            return _select(leaf, index, origin, target, length, sharding)
-        buffer = aligned_zeros((length, *leaf.shape[1:]), target)
+            return _select(leaf, index, origin, target, length, width, sharding)
+        buffer = aligned_zeros((length, width) if width else (length, *leaf.shape[1:]), target)
+        features = buffer[:, : leaf.shape[1]] if width else buffer
         for chunk in chunks(len(index), math.prod(leaf.shape[1:])):
-            buffer[chunk] = _shifted(leaf, index[chunk], origin)
+            features[chunk] = _shifted(leaf, index[chunk], origin)
         # A compiled program takes in a single row sooner than `device_put` does.
         return buffer if length == 1 and sharding is None else jax.device_put(buffer, sharding)
 
@@ -75,9 +83,11 @@ def _shifted(leaf: Array, index: Array, origin: Array | None) -> Array:
     return take(leaf, index) if origin is None else take(leaf, index) - origin
 
 
-@compiled("dtype", "length", "sharding")
-def _select(leaf: Array, index: Array, origin: Array, dtype: np.dtype, length: int, sharding: Any) -> Array:
-    buffer = pad(_shifted(leaf, index, origin).astype(dtype), length)
+@compiled("dtype", "length", "width", "sharding")
+def _select(
+    leaf: Array, index: Array, origin: Array, dtype: np.dtype, length: int, width: int | None, sharding: Any
+) -> Array:
+    buffer = pad(widen(_shifted(leaf, index, origin).astype(dtype), width), length)
     return buffer if sharding is None else jax.lax.with_sharding_constraint(buffer, sharding)
 
 
@@ -90,16 +100,22 @@ def build_matrix(
     origin: Array | None,
     dtype: np.dtype,
     length: int,
+    width: int | None = None,
 ) -> KernelMatrix:
-    """`X[index]`, in a buffer of `length` rows, against the buffer Z or, without one, against itself."""
+    """`X[index]`, in a buffer of `length` rows, against the buffer Z or, without one, against itself.
+
+    The features are padded to `width`, or else to match Z's.
+    """
+    if isinstance(Z, jax.Array | np.ndarray) and Z.ndim == 2 and Z.shape[1] > X.shape[1]:
+        width = Z.shape[1]
     hardware = Hardware.current()
     n_devices = len(hardware.devices)
     is_dealt = n_devices > 1 and length % n_devices == 0
-    buffer = to_buffer(X, index, origin, dtype, length, is_dealt)
+    buffer = to_buffer(X, index, origin, dtype, length, width, is_dealt)
     if Z is None:
-        Z = to_buffer(X, index, origin, dtype, length) if is_dealt else buffer
+        Z = to_buffer(X, index, origin, dtype, length, width) if is_dealt else buffer
     kind = ShardedMatrix if is_dealt else KernelMatrix
-    return kind(cast(kernel, dtype), buffer, Z, len(index), n_columns, dtype)
+    return kind(cast(widen_kernel(kernel, width), dtype), buffer, Z, len(index), n_columns, dtype)
 
 
 def movable(rows: Rows, hardware: Hardware) -> Rows:

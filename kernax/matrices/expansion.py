@@ -15,6 +15,7 @@ from kernax._hardware import Hardware
 from kernax.kernels import Kernel, Linear
 from kernax.matrices.buffers import build_matrix, find_origin, to_buffer
 from kernax.matrices.matrix import KernelMatrix, Selection
+from kernax.matrices.padding import padded_width
 from kernax.matrices.source import FLOAT64
 from kernax.matrices.sparse import canonical, dense, is_wide, split_features
 
@@ -88,9 +89,9 @@ class Expansion:
         def matrix_on(index: np.ndarray, dtype: np.dtype) -> KernelMatrix:
             def prepare() -> tuple[Kernel, Array]:
                 length = bucket(len(centers), at_least=1152)
-                return cast(self.kernel, dtype), to_buffer(
-                    centers, np.arange(len(centers)), origin, dtype, length
-                )
+                width = padded_width(self.kernel, centers, len(centers))
+                Z = to_buffer(centers, np.arange(len(centers)), origin, dtype, length, width)
+                return cast(self.kernel, dtype), Z
 
             kernel, Z = self._once((dtype, Hardware.current()), prepare)
             return build_matrix(kernel, X, index, Z, len(centers), origin, dtype, _length_for(index))

@@ -10,6 +10,7 @@ from kernax._hardware import Hardware, choose_hardware, using
 from kernax.kernels import Kernel
 from kernax.matrices.buffers import build_matrix, find_origin, movable, to_buffer
 from kernax.matrices.matrix import KernelMatrix
+from kernax.matrices.padding import padded_width
 from kernax.matrices.source import float_dtype
 
 
@@ -74,9 +75,11 @@ def check_rows(kernel: Kernel, name: str, X: Rows) -> Rows:
     return X
 
 
-def _matrix(kernel: Kernel, X: Rows, Z: Rows, dtype: np.dtype, height: int, width: int) -> KernelMatrix:
+def _matrix(kernel: Kernel, X: Rows, Z: Rows, dtype: np.dtype, height: int, length: int) -> KernelMatrix:
     origin, n_rows, n_columns = find_origin(kernel, Z), count_rows(X), count_rows(Z)
-    Z = to_buffer(Z, np.arange(n_columns), origin, dtype, width)
+    Z = to_buffer(
+        Z, np.arange(n_columns), origin, dtype, length, padded_width(kernel, Z, max(height, length))
+    )
     return build_matrix(kernel, X, np.arange(n_rows), Z, n_columns, origin, dtype, height)
 
 

@@ -33,6 +33,7 @@ from kernax.kernels import Kernel
 from kernax.matrices.buffers import build_matrix, find_origin, to_buffer, typical_row
 from kernax.matrices.matrix import TILE_COLUMNS, KernelMatrix, rounding
 from kernax.matrices.memory import require_memory
+from kernax.matrices.padding import padded_width, widen_kernel
 from kernax.matrices.sparse import canonical, dense, is_wide, split_features
 from kernax.matrices.stored import StoredMatrix
 
@@ -68,14 +69,16 @@ class Source:
     """A point to subtract from the rows, in place of the one that the kernel allows."""
     given_centers: Rows | None = None
     """What the positions of centres refer to, if not to `rows`."""
+    may_pad: bool = False
+    """Whether the matrices may have more features than `rows`."""
 
     @classmethod
     def of(cls, kernel: Kernel, X: Rows, index: Array, budget: int, centers: Rows | None = None) -> "Source":
         """The source for dense, pytree or canonical sparse rows."""
         if not sparse.issparse(X):
-            return cls(kernel, X, index, budget, given_centers=dense(centers))
+            return cls(kernel, X, index, budget, given_centers=dense(centers), may_pad=True)
         if not is_wide(kernel, X, budget):
-            return cls(kernel, X.toarray(), index, budget, given_centers=dense(centers))
+            return cls(kernel, X.toarray(), index, budget, given_centers=dense(centers), may_pad=True)
         stacked = X if centers is None else sparse.vstack([X, canonical(centers)], format="csr")
         split_kernel, rows, function = split_features(kernel, stacked, budget)
         given = None if centers is None else take(rows, np.arange(X.shape[0], stacked.shape[0]))
@@ -93,6 +96,10 @@ class Source:
     @functools.cached_property
     def origin(self) -> Array | None:
         return find_origin(self.kernel, self._some_rows) if self.shift is None else self.shift
+
+    @property
+    def width(self) -> int | None:
+        return padded_width(self.kernel, self.rows, self.size) if self.may_pad else None
 
     @property
     def middle(self) -> Array:
@@ -114,9 +121,11 @@ class Source:
         require_memory(needed, self.budget, f"Working on {self.size:,} rows at once", remedy)
         origin, n_columns = self.origin, self.size if centers is None else len(centers)
         pool = self.rows if self.given_centers is None else self.given_centers
-        Z = None if centers is None else to_buffer(pool, centers, origin, dtype, center_length(n_columns))
+        Z, width = None, self.width
+        if centers is not None:
+            Z = to_buffer(pool, centers, origin, dtype, center_length(n_columns), width)
         return build_matrix(
-            self.kernel, self.rows, self.index, Z, n_columns, origin, dtype, bucket(self.size)
+            self.kernel, self.rows, self.index, Z, n_columns, origin, dtype, bucket(self.size), width
         )
 
     def matrices(self, tol: float, centers: Array | None = None) -> Iterator[KernelMatrix]:
@@ -172,8 +181,9 @@ class Source:
         farthest = xp.argpartition(reach, self.size - n_far)[-n_far:]
         spread = np.linspace(0, self.size - 1, PROBE_ROWS // 2).round().astype(int)
         probe = take(self.index, xp.concatenate([spread, xp.resize(farthest, len(spread))]))
-        rows = to_buffer(self.rows, probe, origin, widest_float(), PROBE_ROWS)
-        return _measure_rounding(cast(self.kernel, widest_float()), rows, self.size, dtype)
+        rows = to_buffer(self.rows, probe, origin, widest_float(), PROBE_ROWS, self.width)
+        kernel = cast(widen_kernel(self.kernel, self.width), widest_float())
+        return _measure_rounding(kernel, rows, self.size, dtype)
 
 
 @dataclasses.dataclass(frozen=True)
