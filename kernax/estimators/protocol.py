@@ -16,8 +16,9 @@ from sklearn.utils._param_validation import Interval
 
 from kernax._hardware import DeviceChoice, Hardware, choose_hardware, using
 from kernax.matrices.expansion import Expansion
-from kernax.solvers.checkpoint import Checkpoint, fingerprint
+from kernax.solvers.checkpoint import Checkpoint
 from kernax.solvers.driver import Progress
+from kernax.solvers.fingerprint import fingerprint
 
 POSITIVE: Any = Interval(Real, 0, None, closed="neither")
 NON_NEGATIVE: Any = Interval(Real, 0, None, closed="left")
@@ -67,26 +68,32 @@ class Estimator(BaseEstimator):
                 self.__dict__.pop(name, None)
             hardware = choose_hardware(self.device, _if_array(X))
             self.device_ = hardware.name
-            progress = Progress(
-                self.verbose, self.max_time, self._open_checkpoint(X, other_data) if resumable else None
-            )
-            with jax.enable_x64(True), using(hardware), progress:
-                yield progress
+            with jax.enable_x64(True), using(hardware):
+                checkpoint = self._open_checkpoint(X, other_data) if resumable else None
+                with Progress(self.verbose, self.max_time, checkpoint) as progress:
+                    yield progress
         except BaseException:
             self.__dict__ = before
             raise
 
-    def _open_checkpoint(self, *data: Any) -> Checkpoint | None:
+    def _open_checkpoint(self, X: Any, other_data: Any) -> Checkpoint | None:
         if self.checkpoint is None:
             return None
+        start = (
+            self._expansion.coef if getattr(self, "warm_start", 0) and hasattr(self, "_expansion") else None
+        )
+        identity = fingerprint(type(self).__name__, self._settings_for(X), X, other_data, start)
+        return Checkpoint(self.checkpoint, identity)
+
+    def _settings_for(self, X: Any) -> dict[str, Any]:
+        """Whatever decides the model, besides the data."""
         settings = self.get_params(deep=False)
         # These may change from one try to the next.
         for name in "checkpoint", "max_time", "verbose", "device":
             del settings[name]
         if isinstance(settings.get("random_state"), np.random.RandomState):
             settings["random_state"] = settings["random_state"].get_state()
-        start = self._expansion.coef if settings.get("warm_start") and hasattr(self, "_expansion") else None
-        return Checkpoint(self.checkpoint, fingerprint(type(self).__name__, settings, data, start))
+        return settings
 
     def _draw_seed(self, progress: Progress) -> int:
         """Without a `random_state`, a fit that may be resumed takes its seed from its data."""

@@ -4,7 +4,6 @@ A fit is a fixed sequence of solver runs. The folder holds the latest state of e
 repeats only the work between the runs, and ends exactly where the first would have.
 """
 
-import hashlib
 import os
 import time
 from pathlib import Path
@@ -12,54 +11,15 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
-from scipy import sparse
 
-from kernax import __version__
-from kernax._arrays import chunks, on_host
 from kernax._files import replacing
+from kernax.solvers.fingerprint import fingerprint
+
+__all__ = ["Checkpoint", "fingerprint"]
 
 SECONDS_BETWEEN_SAVES = 2.0
 # Saving may take this share of a fit's time.
 SAVING_SHARE = 0.05
-
-
-def fingerprint(*values: Any) -> str:
-    """A digest of data and settings: arrays, sparse matrices, pytrees, functions and plain values."""
-    digest = hashlib.sha256(__version__.encode())
-
-    def is_optimizer(value: Any) -> bool:
-        return isinstance(value, optax.GradientTransformation)
-
-    for path, leaf in jax.tree.leaves_with_path(values, is_leaf=is_optimizer):
-        digest.update(jax.tree_util.keystr(path).encode())
-        if is_optimizer(leaf):  # its settings show only in the program that it makes
-            point = np.zeros(1, np.float32)
-            leaf = str(jax.make_jaxpr(leaf.update)(point, leaf.init(point), point))
-        if sparse.issparse(leaf):
-            leaf = fingerprint(
-                leaf.shape, *(getattr(leaf.tocsr(), part) for part in ("data", "indices", "indptr"))
-            )
-        elif hasattr(leaf, "to_numpy"):
-            leaf = leaf.to_numpy()
-        if getattr(leaf, "ndim", 0) == 0:
-            digest.update(getattr(leaf, "__qualname__", repr(leaf)).encode())
-            continue
-        digest.update(f"{leaf.shape}{leaf.dtype}".encode())
-        for rows in chunks(len(leaf), leaf[:1].size, 2**22):
-            part = on_host(leaf[rows])
-            digest.update(repr(part.tolist()).encode() if part.dtype == object else part.tobytes())
-    digest.update(_kinds(jax.tree.structure(values, is_leaf=is_optimizer)).encode())
-    return digest.hexdigest()
-
-
-def _kinds(structure: Any) -> str:
-    """The classes and static fields in a pytree, without the addresses that differ between processes."""
-    kind, fixed = structure.node_data() or (type(None), None)
-    fields = (
-        [getattr(value, "__qualname__", value) for value in fixed or ()] if isinstance(fixed, tuple) else []
-    )
-    return f"{kind.__name__}{fields}({','.join(map(_kinds, structure.children()))})"
 
 
 class Checkpoint:
@@ -79,8 +39,8 @@ class Checkpoint:
 
     def _refusal(self) -> ValueError:
         return ValueError(
-            f"The checkpoint in {self.folder} is from other data, other settings or another version of "
-            "kernax. Choose a new folder, or delete this one to start afresh."
+            f"The checkpoint in {self.folder} is from other data, other settings, other code or another "
+            "version of kernax. Choose a new folder, or delete this one to start afresh."
         )
 
     @property
@@ -93,8 +53,15 @@ class Checkpoint:
         if not self._path.exists():
             return start
         leaves, structure = jax.tree.flatten(start)
-        with np.load(self._path) as arrays:
-            saved = [arrays[f"arr_{number}"] for number in range(len(arrays))]
+        with open(self._path, "rb") as file:
+            try:
+                arrays = np.load(file)
+                saved = [arrays[f"arr_{number}"] for number in range(len(arrays))]
+            except Exception as error:  # zipfile and NumPy each meet damage in ways of their own
+                raise ValueError(
+                    f"The checkpoint file {self._path} is cut short or damaged ({type(error).__name__}). "
+                    "Delete it, and the fit will repeat only that part of its work."
+                ) from error
         if list(map(np.shape, saved)) != list(map(np.shape, leaves)):
             raise self._refusal()
         return jax.tree.unflatten(structure, saved)
