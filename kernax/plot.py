@@ -3,7 +3,6 @@
 They need matplotlib.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,9 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import Pipeline
 
+from kernax._checks import muted
 from kernax.losses import Absolute, EpsilonInsensitive, Huber, Loss, Squared
+from kernax.matrices.sparse import dense
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -106,7 +107,7 @@ def convergence(estimator: Any, X: Any, y: Any = None, ax: "Axes | None" = None)
     if getattr(last, "random_state", 0) is None:
         last.set_params(random_state=0)
     while True:
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        with muted(ConvergenceWarning):
             last.set_params(max_iter=limit)
             fitted = _last_step(clone(model).fit(X, y))
         points.append((np.max(fitted.n_iter_), fitted.gap_))
@@ -155,7 +156,7 @@ def _axes(ax: "Axes | None") -> "Axes":
 
 
 def _features(X: Any, count: int, caller: str) -> np.ndarray:
-    points = np.asarray(X, float)
+    points = np.asarray(dense(X), float)
     if points.shape[1:] != (count,):
         raise ValueError(
             f"{caller} draws {count} feature(s), but X has shape {points.shape}. Fit a model on that many."

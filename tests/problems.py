@@ -1,6 +1,7 @@
 """Seeded data, and answers worked out without kernax."""
 
 import numpy as np
+import pytest
 from scipy.optimize import minimize
 from sklearn.metrics.pairwise import rbf_kernel
 
@@ -66,3 +67,13 @@ def minimum(loss, design, y, C, weights=1.0, fit_intercept=True):
     for width in (0.3, 0.03, 3e-3, 3e-4):
         w = minimize(blurred, w, args=(width,), jac=True, method="BFGS").x
     return w**2 @ penalised / 2 + C * np.sum(weights * loss(y, design @ w))
+
+
+def scores(model, X):
+    """A classifier's decision values, or a regressor's predictions."""
+    return getattr(model, "decision_function", model.predict)(X)
+
+
+def slow(values):
+    """Values of a parameter that only the slow suite tries, since each compiles programs of its own."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]

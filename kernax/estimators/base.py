@@ -1,6 +1,5 @@
 """What all the estimators share: reading X, choosing the kernel, predicting, and warning."""
 
-import warnings
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, ClassVar
@@ -13,8 +12,9 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import _check_sample_weight, _num_samples, check_is_fitted, validate_data
 
 from kernax._arrays import Array, bucket, chunks, is_resident, on_host, take
-from kernax._checks import require_rows
+from kernax._checks import require_rows, warn
 from kernax._hardware import Hardware, using
+from kernax.estimators.frames import feature_labels, in_feature_order
 from kernax.estimators.named_kernels import KERNELS, named_kernel
 from kernax.estimators.protocol import NON_NEGATIVE, Estimator
 from kernax.estimators.repeats import Distinct, keep_repeats, merge_repeats
@@ -31,6 +31,8 @@ from kernax.solvers.driver import Solution
 LARGEST_ENTRY = 1e18
 # float32 predictions may be off by this share of the target's spread, or of the margin.
 PREDICTION_ERROR = 1e-3
+# A checkpoint knows a kernel function by its values between every row and this many of them.
+PROBED_ROWS = 32
 
 
 class KernelEstimator(Estimator):
@@ -66,11 +68,24 @@ class KernelEstimator(Estimator):
     def _has_feature_rows(self) -> bool:
         return not (self._is_precomputed or self._is_plain_callable)
 
+    def _settings_for(self, X: Any) -> dict[str, Any]:
+        settings = super()._settings_for(X)
+        settings["labels"] = [feature_labels(settings.get(name)) for name in ("gamma", "centers")]
+        if self._is_plain_callable:  # it may read any state at all, so only its values can be trusted
+            X = self._read(X, reset=True)
+            some = np.linspace(0, _num_samples(X) - 1, PROBED_ROWS).astype(int)
+            settings["kernel"] = self._block(X, _safe_indexing(X, np.unique(some))).astype(np.float32)
+        return settings
+
+    def _in_feature_order(self, name: str, value: Any) -> Any:
+        return in_feature_order(name, value, getattr(self, "feature_names_in_", None))
+
     def _read_centers(self, centers: Any, X: Any) -> Any:
         if centers is None:
             return None
         if not self._has_feature_rows:
             raise ValueError("centers needs a named kernel or a Kernel object. With this one, set n_centers.")
+        centers = self._in_feature_order("centers", centers)
         centers = check_array(centers, accept_sparse="csr", dtype=np.float64, input_name="centers")
         if centers.shape[1] != X.shape[1]:
             raise ValueError(f"centers has {centers.shape[1]} features, but X has {X.shape[1]}.")
@@ -85,7 +100,8 @@ class KernelEstimator(Estimator):
         if not reset and self._is_one_clean_row(X):
             return X
         if self._is_plain_callable:
-            return validate_data(self, X, reset=reset, skip_check_array=True)
+            X = validate_data(self, X, reset=reset, skip_check_array=True)
+            return X.tocsr() if sparse.issparse(X) else X  # other formats cannot give their rows
         if self._is_precomputed and sparse.issparse(X):
             raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
         if is_resident(X) and not self._is_precomputed and X.ndim == 2:
@@ -132,8 +148,9 @@ class KernelEstimator(Estimator):
             distinct = merge_repeats(table, y.reshape(n_rows, -1), weights, seed)
             return TableSource(Kernel(), table, distinct.index, budget), distinct
         if isinstance(self.kernel, str):
+            gamma = self._in_feature_order("gamma", self.gamma)
             self.kernel_ = named_kernel(
-                self.kernel, self.gamma, self.degree, self.coef0, X, sample_weight * (weights > 0)
+                self.kernel, gamma, self.degree, self.coef0, X, sample_weight * (weights > 0)
             )
         self.kernel_ = on_host(self.kernel_)
         distinct = (
@@ -241,13 +258,12 @@ class KernelEstimator(Estimator):
                 "Scale X (for example with StandardScaler), or lower gamma or degree."
             )
         if not self.converged_:
-            warnings.warn(
+            warn(
                 objection
                 or f"{type(self).__name__} stopped after {np.max(solution.n_iter):,} iterations with a gap "
                 f"of {self.gap_:.2g}, short of its tolerance. Scale the features (for example with "
                 "StandardScaler), regularise more, or raise max_iter, max_time or tol.",
                 ConvergenceWarning,
-                stacklevel=3,
             )
 
 

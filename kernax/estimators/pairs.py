@@ -7,12 +7,21 @@ import numpy as np
 from scipy.special import expit
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
-from sklearn.utils._param_validation import StrOptions
+from sklearn.utils._param_validation import Hidden, StrOptions
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from kernax._arrays import bucket
-from kernax.estimators.probability import couple, fit_sigmoid
+from kernax.estimators.base import select_rows
+from kernax.estimators.probability import (
+    SAMPLE_ROWS,
+    count_observations,
+    couple,
+    deal_folds,
+    fit_sigmoid,
+    repeats_are_copies,
+)
+from kernax.estimators.repeats import Distinct
 from kernax.estimators.svm import SupportVectorMachine
 from kernax.estimators.targets import encode_labels, read_labels
 from kernax.matrices.memory import budget_in_bytes, require_memory
@@ -20,11 +29,12 @@ from kernax.solvers.dual.batch import Outcome
 from kernax.solvers.dual.problem import Problem
 from kernax.solvers.dual.solver import DualSolver
 
-N_FOLDS = 5
 # The folds' tolerance is this many times `tol`, which is still far less than the choice of folds changes.
 FOLD_TOL = 20
 # A variable's bounds, target, coefficient and residual, in the list of problems and in their stack.
 BYTES_PER_VARIABLE = 200
+# This stands in for the infinite offset that svm-train gives a class of weight zero.
+FAR = 1e100
 
 
 class Pair(NamedTuple):
@@ -39,13 +49,14 @@ class Pair(NamedTuple):
 class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
     _parameter_constraints: ClassVar[dict[str, list]] = {
         **SupportVectorMachine._parameter_constraints,
-        "probability": ["boolean"],
+        # scikit-learn's own default is the word, which means False.
+        "probability": ["boolean", Hidden(StrOptions({"deprecated"}))],
         "class_weight": [StrOptions({"balanced"}), dict, None],
         "decision_function_shape": [StrOptions({"ovr", "ovo"})],
         "break_ties": ["boolean"],
         "random_state": ["random_state"],
     }
-    probability: bool
+    probability: bool | str
     class_weight: Any
     decision_function_shape: str
     break_ties: bool
@@ -61,7 +72,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
     def _solve(self, solver: DualSolver, problems: Sequence[Problem]) -> list[Outcome]:
         return solver.solve(problems)
 
-    def _check_feasible(self, pairs: Sequence[Pair]) -> None:
+    def _check_feasible(self, class_totals: np.ndarray) -> None:
         pass
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -80,7 +91,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
             source, distinct = self._centred(source.select(by_class)), distinct.reordered(by_class)
             groups = codes[distinct.index]
             pairs = _make_pairs(groups, distinct.weights, by_class)
-            self._check_feasible(pairs)
+            self._check_feasible(np.bincount(groups, distinct.weights))
 
             # With two classes, scikit-learn's scores are positive for the second.
             flip = -1 if n_classes == 2 else 1
@@ -100,12 +111,11 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
             intercept = flip * self._scales * [outcome.multipliers.mean() for outcome in outcomes]
             self._keep(source, X, distinct, coef, bound, intercept, outcomes, groups)
 
-            counts = distinct.weights / factors[distinct.index]
-            sigmoids = (
-                self._calibrate(solver, pairs, outcomes, groups, counts)
-                if self.probability
-                else np.empty((0, 2))
-            )
+            sigmoids = np.empty((0, 2))
+            if self._wants_probabilities:
+                observations = self._observations(X, sample_weight, distinct, by_class)
+                importance = distinct.weights / factors[distinct.index]
+                sigmoids = self._calibrate(solver, pairs, outcomes, groups, observations, importance)
             self.probA_, self.probB_ = sigmoids[:, 0], sigmoids[:, 1]
         return self
 
@@ -117,37 +127,62 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         remedy = "use KernelClassifier, which learns all classes at once"
         require_memory(BYTES_PER_VARIABLE * n_variables, budget_in_bytes(self.memory_budget), job, remedy)
 
+    @property
+    def _wants_probabilities(self) -> bool:
+        return bool(self.probability) and self.probability != "deprecated"
+
+    def _observations(self, X: Any, weights: np.ndarray, distinct: Distinct, ranks: np.ndarray) -> np.ndarray:
+        """How many independent observations each distinct row stands for. `ranks` is their shuffled order."""
+        counts = count_observations(weights, distinct.group)
+        if counts.max() > 1 and self._has_feature_rows:
+            sample = select_rows(X, distinct.index[ranks < SAMPLE_ROWS])
+            if repeats_are_copies(sample, len(counts)):
+                return np.ones_like(counts)
+        return counts
+
     def _calibrate(
         self,
         solver: DualSolver,
         pairs: Sequence[Pair],
         outcomes: Sequence[Outcome],
         groups: np.ndarray,
-        counts: np.ndarray,
+        observations: np.ndarray,
+        importance: np.ndarray,
     ) -> np.ndarray:
         """Platt's sigmoid for each pair, fitted to cross-validated decision values."""
-        random = np.random.RandomState(self._draw_seed(solver.options.progress))
-        order = np.lexsort((random.rand(len(counts)), groups))
-        folds = np.argsort(order) % N_FOLDS
-        values = [np.zeros(len(pair.rows)) for pair in pairs]
-        for fold in range(N_FOLDS):
-            # Held-out rows stay in with no weight, so their residuals give their decision values.
-            kept = [pair._replace(weights=pair.weights * (folds[pair.rows] != fold)) for pair in pairs]
-            problems = [
-                self._problem(pair)._replace(tol=FOLD_TOL * self.tol).starting_near(whole.coef)
-                for pair, whole in zip(kept, outcomes, strict=True)
-            ]
-            for pair, problem, outcome, found in zip(
-                pairs, problems, self._solve(solver, problems), values, strict=True
-            ):
-                scores = problem.variables.y - outcome.residual + outcome.multipliers.mean()
-                np.copyto(found, self._scale(outcome) * scores, where=folds[pair.rows] == fold)
-        return np.array(
-            [
-                fit_sigmoid(found, pair.signs, counts[pair.rows])
-                for pair, found in zip(pairs, values, strict=True)
-            ]
-        )
+        held_out = deal_folds(observations, groups, self._draw_seed(solver.options.progress))
+        by_fold = [self._fold_values(solver, pairs, outcomes, groups, shares) for shares in held_out]
+        sigmoids = []
+        for pair, *values in zip(pairs, *by_fold, strict=True):
+            folds, rows = np.nonzero(held_out[:, pair.rows])
+            weights = (held_out[:, pair.rows] * importance[pair.rows])[folds, rows]
+            sizes = (observations[pair.rows] @ (pair.signs == sign) for sign in (1, -1))
+            sigmoids.append(fit_sigmoid(np.array(values)[folds, rows], pair.signs[rows], weights, *sizes))
+        return np.array(sigmoids)
+
+    def _fold_values(
+        self,
+        solver: DualSolver,
+        pairs: Sequence[Pair],
+        outcomes: Sequence[Outcome],
+        groups: np.ndarray,
+        held_out: np.ndarray,
+    ) -> list[np.ndarray]:
+        """Each pair's decision values, when it is fitted without this share of each row's weight."""
+        kept = 1 - held_out
+        # A model that had never met a class would give all its rows to the other.
+        kept[np.bincount(groups, kept)[groups] == 0] = 1
+        problems = [
+            self._problem(pair._replace(weights=pair.weights * kept[pair.rows]))
+            ._replace(tol=FOLD_TOL * self.tol)
+            .starting_near(whole.coef)
+            for pair, whole in zip(pairs, outcomes, strict=True)
+        ]
+        # Rows stay in even with no weight, so their residuals give their decision values.
+        return [
+            self._scale(outcome) * (problem.variables.y - outcome.residual + outcome.multipliers.mean())
+            for problem, outcome in zip(problems, self._solve(solver, problems), strict=True)
+        ]
 
     def _combine(self, sums: np.ndarray) -> np.ndarray:
         if sums.shape[1] == 1:  # two classes, or a linear model, have one column for each pair already
@@ -170,7 +205,8 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
     def _ranked(self, sums: np.ndarray) -> np.ndarray:
         """Votes, plus a confidence too small to overturn a vote."""
         values = self._for_first(sums)
-        confidence = self._tally(values, -values)
+        finite = np.clip(values, -FAR, FAR)
+        confidence = self._tally(finite, -finite)
         return self._tally(values >= 0, values < 0) + confidence / (3 * (np.abs(confidence) + 1))
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -188,7 +224,13 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         def winners(sums: np.ndarray) -> np.ndarray:
             if self.break_ties and len(self.classes_) > 2:
                 return self._ranked(sums).argmax(axis=1)
-            first_wins = self._for_first(sums) > 0
+            values = self._for_first(sums)
+            first_wins = values > 0
+            if not values.all():  # LIBSVM gives a pair's draw to the class that it lists later
+                first, second = np.argsort(self._label_order)[
+                    np.stack(np.triu_indices(len(self.classes_), 1))
+                ]
+                first_wins |= (values == 0) & (first > second)
             return self._label_order[
                 self._tally(first_wins, ~first_wins)[:, self._label_order].argmax(axis=1)
             ]
@@ -196,7 +238,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         return self._evaluate(X, lambda sums: self.classes_[winners(sums)])
 
     def _has_probabilities(self) -> bool:
-        if not self.probability:
+        if not self._wants_probabilities:
             raise AttributeError("predict_proba is not available when probability=False")
         return True
 
@@ -204,11 +246,15 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each class, by Platt scaling and pairwise coupling."""
         check_is_fitted(self)
-        if not len(self.probA_):
+        if len(self.probA_) < len(self.intercept_):
             raise NotFittedError("predict_proba is not available when fitted with probability=False")
 
         def probabilities(sums: np.ndarray) -> np.ndarray:
-            return couple(expit(-(self.probA_ * self._for_first(sums) + self.probB_)), len(self.classes_))
+            values = self._for_first(sums)
+            log_odds = np.where(
+                np.isinf(values), values, -(self.probA_ * values.clip(-FAR, FAR) + self.probB_)
+            )
+            return couple(expit(log_odds), len(self.classes_))
 
         return self._evaluate(X, probabilities)
 

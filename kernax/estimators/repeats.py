@@ -55,8 +55,8 @@ class Distinct:
 
 def merge_repeats(X: Array, y: np.ndarray, weights: np.ndarray, seed: int) -> Distinct:
     """Group the rows of positive weight that agree in X and in the 2-D y."""
-    keys = (_scramble(_row_hashes(X) + np.uint64(seed)) << np.uint64(12)) | (
-        _scramble(_row_hashes(y)) >> np.uint64(52)
+    keys = (_scramble(row_hashes(X) + np.uint64(seed)) << np.uint64(12)) | (
+        _scramble(row_hashes(y)) >> np.uint64(52)
     )
     kept = np.flatnonzero(weights > 0)
     order = kept[np.argsort(keys[kept], kind="stable")]
@@ -84,7 +84,7 @@ def keep_repeats(weights: np.ndarray, seed: int) -> Distinct:
     )
 
 
-def _row_hashes(X: Array) -> np.ndarray:
+def row_hashes(X: Array) -> np.ndarray:
     """Σ_j bits(x_j)·key_j modulo 2⁶⁴, to which zeros add nothing."""
 
     def bits(values: Array) -> Array:

@@ -1,8 +1,11 @@
 """Support vector classifiers with scikit-learn's interface and LIBSVM's answers."""
 
 from collections.abc import Sequence
+from decimal import ROUND_DOWN, Context
 from os import PathLike
 from typing import Any, ClassVar
+
+import numpy as np
 
 from kernax._hardware import DeviceChoice
 from kernax.estimators.pairs import Pair, PairwiseClassifier
@@ -118,12 +121,13 @@ class NuSVC(PairwiseClassifier):
     ) -> None:
         self._store_parameters(locals())
 
-    def _check_feasible(self, pairs: Sequence[Pair]) -> None:
-        limit = min(formulations.largest_nu(pair.signs, pair.weights) for pair in pairs)
+    def _check_feasible(self, class_totals: np.ndarray) -> None:
+        limit = largest_nu(class_totals)
         if self.nu > limit * (1 + 1e-12):
+            advice = Context(prec=3, rounding=ROUND_DOWN).create_decimal_from_float(limit * (1 + 1e-13))
             raise ValueError(
                 f"specified nu is infeasible: nu={self.nu} is more than twice the smaller class's share "
-                f"of some pair of classes. Use nu <= {limit:.3g}, or class_weight='balanced'."
+                f"of some pair of classes. Use nu <= {advice.normalize():f}, or class_weight='balanced'."
             )
 
     def _problem(self, pair: Pair) -> Problem:
@@ -158,6 +162,11 @@ class NuSVC(PairwiseClassifier):
             f"NuSVC found no margin: the classes overlap as much as nu={self.nu} allows, so the best model "
             "is all but constant and these predictions are arbitrary. Raise nu, or use SVC."
         )
+
+
+def largest_nu(class_totals: np.ndarray) -> float:
+    """The limit that the most unequal pair of classes sets, from each class's total weight."""
+    return formulations.largest_nu(np.array([1, -1]), np.array([class_totals.min(), class_totals.max()]))
 
 
 def _margin(outcome: Outcome) -> float:

@@ -12,6 +12,7 @@ from sklearn.utils.validation import _check_sample_weight, _num_samples, check_i
 
 from kernax._arrays import Array
 from kernax.estimators.base import KernelEstimator, select_rows
+from kernax.estimators.frames import as_attribute
 from kernax.estimators.protocol import POSITIVE
 from kernax.estimators.repeats import Distinct
 from kernax.kernels import Linear
@@ -123,11 +124,17 @@ class SupportVectorMachine(KernelEstimator):
         self, support: np.ndarray, vectors: Any, coef: np.ndarray, counts: np.ndarray, intercept: np.ndarray
     ) -> None:
         """Set the attributes that describe the model, once there is an expansion."""
-        self.support_, self.support_vectors_, self.n_support_ = support, vectors, counts.astype(np.int32)
+        self.support_, self.n_support_ = support, counts.astype(np.int32)
+        self.support_vectors_ = as_attribute(vectors)
         self._support_coef, self.intercept_ = coef, intercept
-        self.dual_coef_ = (sparse.csr_array if sparse.issparse(vectors) else np.array)(coef.T)
+        self.dual_coef_ = self._like_support_vectors(coef.T)
         if type(self.kernel_) is Linear:
             self._keep_weight_vectors(self._combine(self._expansion.weight_vectors), self._expansion.budget)
+
+    def _like_support_vectors(self, values: np.ndarray) -> Any:
+        """A copy that is sparse if they are, and then of their class."""
+        vectors = self.support_vectors_
+        return type(vectors)(values) if sparse.issparse(vectors) else np.array(values)
 
     def _combine(self, sums: np.ndarray) -> np.ndarray:
         """From the expansion's rows × groups × columns to one column for each problem."""
@@ -144,7 +151,6 @@ class SupportVectorMachine(KernelEstimator):
         check_is_fitted(self)
         if type(self.kernel_) is not Linear:
             raise AttributeError("coef_ is only available when using a linear kernel")
-        weights = np.array(self._expansion.centers)
-        coef: Any = sparse.csr_array(weights) if sparse.issparse(self.support_vectors_) else weights
+        coef = self._like_support_vectors(self._expansion.centers)
         (coef.data if sparse.issparse(coef) else coef).flags.writeable = False
         return coef
