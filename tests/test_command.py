@@ -27,6 +27,8 @@ def files(tmp_path, monkeypatch):
     write("many", gaps, np.array([7, -2, 30, 1])[y])
     write("two", gaps, 2 * (y > 1) - 1)
     write("values", *regression(200))
+    write("lopsided", X[:9], np.arange(9) // 6)
+    write("single", X[:9], np.full(9, 4))
     write("table", np.column_stack([np.arange(1, 201), X @ X.T]), y, first=0)
 
 
@@ -91,6 +93,46 @@ def test_each_reads_the_others_models(flags, data, ours):
 
 
 @needs_libsvm
+@pytest.mark.parametrize(
+    ("flags", "data"),
+    [
+        ("-w30 0", "many"),
+        ("-w7 0 -w1 0 -t 0", "many"),
+        ("-w1 0", "two"),
+        ("-w1 0 -w-1 0", "two"),
+        ("", "single"),
+        ("-t 0 -b 1", "single"),
+        ("-s 3 -p 100", "values"),
+    ],
+)
+def test_degenerate_models_from_svm_train(flags, data, ours):
+    probability = "-b 1" if "-b 1" in flags else ""
+    libsvm(f"train -q {flags} {data} model.gz")
+    kernax.io.write_libsvm_model(kernax.io.read_libsvm_model("model.gz"), "rewritten")
+    libsvm(f"predict {probability} {data} model.gz b")
+    for model in "model.gz", "rewritten":
+        ours(f"predict {probability} {data} {model} a")
+        assert_allclose(numbers("a"), numbers("b"), atol=5e-3)
+
+
+@needs_libsvm
+def test_a_class_that_svm_train_weighted_zero_has_hardly_any_probability():
+    libsvm("train -q -w-2 0 -b 1 many model")
+    probabilities = kernax.io.read_libsvm_model("model").predict_proba(regression()[0])
+    assert probabilities[:, 0].max() < 0.02  # coupling leaves it what the other pairs disagree by
+    assert_allclose(probabilities.sum(axis=1), 1)
+
+
+@pytest.mark.filterwarnings("ignore:NuSVC found no margin")
+@pytest.mark.parametrize("flags", ["-w2 10 -w1 2", "-w1 0", "-s 1 -n 0.095", "-b 1"])
+def test_cross_validation_with_a_class_that_some_folds_lack(flags, ours):
+    y = np.repeat([0, 1, 2], [20, 10, 1])
+    write("apart", 3 * np.eye(3)[y] + regression(31)[0] / 9, y)
+    n_right = 20 if flags == "-w1 0" else 30
+    assert ours(f"train -v 3 {flags} apart") == f"Cross Validation Accuracy = {100 * n_right / 31:g}%\n"
+
+
+@needs_libsvm
 @pytest.mark.parametrize("form", ["libsvm", "kernax"])
 def test_test_files_of_other_widths(form, ours):
     X, y = regression(20, d=6, seed=1)
@@ -133,10 +175,11 @@ def test_costs_are_weights(ours):
 @pytest.mark.parametrize(
     ("flags", "data", "estimator"),
     [
-        (
+        pytest.param(
             "--loss logistic --solver exact -c 3 -b 1",
             "many",
             kernax.KernelClassifier("logistic", solver="exact", C=3),
+            marks=pytest.mark.slow,
         ),
         ("--ridge 0.1 --kernel matern --device cpu", "values", kernax.KernelRidge(0.1, kernel="matern")),
     ],
@@ -152,6 +195,7 @@ def test_long_options_reach_the_other_estimators(flags, data, estimator, ours):
     assert type(estimator).__name__ in ours("info model")
 
 
+@pytest.mark.slow
 def test_cross_validation_tuning_and_info(ours):
     def accuracy(flags):
         return float(
@@ -167,6 +211,7 @@ def test_cross_validation_tuning_and_info(ours):
     [
         ("train missing", "missing: No such file"),
         ("train values", "classes are whole numbers. For regression, use -s 3"),
+        ("train -s 1 -n 1 -v 2 lopsided", "Use nu <= 0.666"),
         ("train -c -1 two", "'C' parameter"),
         ("train --delta 2 two", "--delta does not apply to SVC"),
         ("train two two", "would be overwritten"),

@@ -2,8 +2,11 @@
 
 import bz2
 import gzip
+import io
 import json
 import lzma
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -13,7 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from problems import classification, regression
+from problems import classification, regression, scores, slow
 from scipy import sparse
 from sklearn.base import clone, is_classifier
 from sklearn.model_selection import RepeatedKFold
@@ -51,6 +54,8 @@ def written(path, content):
         ("a.gz", gzip.compress(CLEAN.encode(), mtime=0)),
         ("a.bz2", bz2.compress(CLEAN.encode())),
         ("a.xz", lzma.compress(CLEAN.encode())),
+        ("plain.gz", CLEAN),
+        ("unnamed", gzip.compress(CLEAN.encode(), mtime=0)),
     ],
     ids=lambda value: value if len(value) < 10 else "",
 )
@@ -98,22 +103,17 @@ def test_rows_round_trip(folder, table):
     assert_array_equal(np.column_stack([data.y, data.columns(indices).toarray()]), table)
 
 
-def scores(model, X):
-    return getattr(model, "decision_function", model.predict)(X)
-
-
-@given(
-    st.sampled_from(["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"]),
-    st.sampled_from(["linear", "poly", "rbf", "precomputed"]),
-    st.integers(2, 4),
-    st.randoms(),
+@pytest.mark.parametrize("kernel", ["rbf", *slow(["linear", "poly", "precomputed"])])
+@pytest.mark.parametrize(
+    ("name", "n_classes"),
+    [("SVC", 2), ("SVC", 4), ("NuSVC", 3), ("SVR", 2), ("NuSVR", 2), ("OneClassSVM", 2)],
 )
-def test_models_round_trip_in_both_formats(folder, name, kernel, n_classes, random):
+def test_models_round_trip_in_both_formats(folder, name, kernel, n_classes):
     model = getattr(kernax, name)(kernel=kernel)
-    X, y = classification(60, n_classes=n_classes)
+    X, y = classification(n_classes=n_classes)
     X = X @ X.T if kernel == "precomputed" else X
     model.set_params(**{"probability": True} if is_classifier(model) else {}).fit(X, y)
-    model._label_order = np.array(random.sample(range(n_classes), n_classes))
+    model._label_order = np.roll(np.arange(n_classes)[::-1], n_classes // 3)
     write_libsvm_model(model, folder / "model")
     kernax.save(model, folder / "model.npz")
     for loaded in read_libsvm_model(folder / "model", X.shape[1]), kernax.load(folder / "model.npz"):
@@ -159,16 +159,22 @@ def test_mutated_files_load_or_give_a_clear_error(folder, originals, read, place
         kernax.KernelClassifier(
             "logistic", class_weight={"a": 2}, random_state=np.random.RandomState(0), warm_start=True
         ),
-        kernax.KernelRegressor(kernax.losses.Huber(0.5), kernel="linear", random_state=0),
-        kernax.KernelRidge(kernel=2 * kernels.RBF([1, 2]).on([0, 1]) + kernels.Matern() * kernels.BSpline()),
         kernax.KernelRidgeCV(cv=RepeatedKFold(n_splits=2, n_repeats=2, random_state=0)),
         kernax.GradientSearchCV(kernax.KernelRidge(kernel="rbf"), max_iter=4),
-        kernax.SVC(C=np.inf, gamma=10),
+        *slow(
+            [
+                kernax.KernelRegressor(kernax.losses.Huber(0.5), kernel="linear", random_state=0),
+                kernax.KernelRidge(
+                    kernel=2 * kernels.RBF([1, 2]).on([0, 1]) + kernels.Matern() * kernels.BSpline()
+                ),
+                kernax.SVC(C=np.inf, gamma=10),
+            ]
+        ),
     ],
     ids=lambda model: type(model).__name__,
 )
 def test_saved_estimators_are_whole(model, tmp_path):
-    X, y = classification(60) if is_classifier(model) else regression(60)
+    X, y = classification() if is_classifier(model) else regression()
     X = pd.DataFrame(X, columns=["é", "=1+1", "c"])
     y = pd.Series(np.where(y > 0, "a", "007") if is_classifier(model) else y)
     kernax.save(model := clone(model).fit(X, y), tmp_path / "model")
@@ -181,10 +187,59 @@ def test_saved_estimators_are_whole(model, tmp_path):
     assert_array_equal(loaded.fit(X, y).predict(X), model.fit(X, y).predict(X))
 
 
+def test_labels_of_numpys_string_dtype(tmp_path):
+    X, y = classification()
+    y = np.where(y > 0, "é" * 20, "b").astype(np.dtypes.StringDType())
+    kernax.save(model := kernax.SVC(class_weight="balanced").fit(X, y), tmp_path / "model")
+    predictions = kernax.load(tmp_path / "model").predict(X)
+    assert predictions.dtype == y.dtype and predictions.tolist() == model.predict(X).tolist()
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in kernax.__all__ if name[0].isupper() and "Search" not in name]
+)
+@pytest.mark.parametrize("member", ["centers.npy", "coef.npy"])
+def test_a_file_whose_arrays_disagree_is_refused(name, member, tmp_path):
+    with zipfile.ZipFile(SAVED / f"{name}.npz") as old, zipfile.ZipFile(tmp_path / "model", "w") as new:
+        for entry in old.namelist():
+            with new.open(entry, "w") as file:
+                if entry == member:
+                    np.save(file, np.load(io.BytesIO(old.read(entry)))[:-1])
+                else:
+                    file.write(old.read(entry))
+    with pytest.raises(ValueError, match=r"damaged.*it has \d+ centers but \d+ coefficients"):
+        kernax.load(tmp_path / "model")
+
+
+def test_a_libsvm_model_may_lack_its_last_newline_but_not_more(folder, originals):
+    model, content = originals[0], originals[1][read_libsvm_model]
+    whole, X = read_libsvm_model(written(folder / "unended", content[:-1])), model.support_vectors_
+    assert_allclose(scores(whole, X), scores(model, X), atol=1e-9)
+    with pytest.raises(FormatError, match="within a line"):
+        read_libsvm_model(written(folder / "cut", content[:-9]))
+
+
+KILLED_WRITE = """
+import os, signal, sys
+from kernax._files import replacing
+with replacing(sys.argv[1]) as file:
+    file.write(bytes(100_000))
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has files without names")
+def test_a_killed_write_leaves_nothing_behind(tmp_path):
+    path = written(tmp_path / "model", "old")
+    assert subprocess.run([sys.executable, "-c", KILLED_WRITE, path], check=False).returncode == -9
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
 def log_density(X):
     return -(X**2)
 
 
+@pytest.mark.slow
 def test_own_functions_must_be_handed_over(tmp_path):
     X, y = regression(60)
     model = kernax.fit(

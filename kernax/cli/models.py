@@ -1,7 +1,6 @@
 """From options and files to estimators, and back."""
 
 import os
-import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from sklearn.base import is_classifier
 
 import kernax
+from kernax._checks import warn
 from kernax.io.data import Data
 from kernax.io.libsvm_model import TYPES, libsvm_objection, read_libsvm_model, write_libsvm_model
 from kernax.matrices.memory import budget_in_bytes, require_memory
@@ -70,7 +70,7 @@ def build_estimator(options: Namespace, data: Data) -> Any:
                 "For regression, use -s 3."
             )
         for label in sorted(dict(options.weights).keys() - set(data.y)):
-            warnings.warn(f"the class {label:g} given to -w is not in {options.data}", stacklevel=1)
+            warn(f"the class {label:g} given to -w is not in {options.data}")
         if options.type != 1:
             chosen["class_weight"] = {
                 label: weight for label, weight in options.weights if label in data.y
@@ -113,7 +113,7 @@ def require_writable(path: str, *inputs: str) -> None:
 def write_model(estimator: Any, path: str, file_format: str | None) -> None:
     objection = libsvm_objection(estimator)
     if objection and file_format == "libsvm":
-        warnings.warn(f"{objection}, so {path} is in kernax's format", stacklevel=1)
+        warn(f"{objection}, so {path} is in kernax's format")
     (kernax.save if objection or file_format == "kernax" else write_libsvm_model)(estimator, path)
 
 

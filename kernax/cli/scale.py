@@ -1,13 +1,13 @@
 """`kernax scale`."""
 
 import sys
-import warnings
 from argparse import Namespace
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from kernax._checks import warn
 from kernax._files import replacing
 from kernax.io.data import MAX_INDEX, Data, FormatError, format_rows, parse_number, read_data, read_text
 
@@ -49,10 +49,7 @@ def run(options: Namespace) -> None:
     if options.restore:
         restored = _read_ranges(options.restore)
         if len(unseen := np.setdiff1d(scaling.indices, restored.indices)):
-            warnings.warn(
-                f"{len(unseen)} feature(s), first {unseen[0]}, are not in {options.restore} and are dropped",
-                stacklevel=1,
-            )
+            warn(f"{len(unseen)} feature(s), first {unseen[0]}, are not in {options.restore} and are dropped")
         scaling = restored._replace(target=restored.target or scaling.target)
     if options.save:
         _write_ranges(scaling, options.save)
@@ -119,7 +116,7 @@ def _read_ranges(path: str) -> Scaling:
                 sections[name].append(fields)
         except ValueError as error:
             raise FormatError(path, number, str(error)) from None
-    if not sections.get("x") or len(sections.get("y", "..")) != 2:
+    if not sections.get("x") or ("y" in sections and len(sections["y"]) != 2):
         raise FormatError(path, None, "it is not a whole range file. Write one with kernax scale -s.")
     (lower, upper), *rows = sections["x"]
     indices, least, most = np.reshape(sorted(row for row in rows if row[2] > row[1]), (-1, 3)).T

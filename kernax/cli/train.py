@@ -9,7 +9,9 @@ from sklearn.base import clone, is_classifier, is_regressor
 
 from kernax.cli.models import build_estimator, require_writable, training_rows, write_model
 from kernax.cli.predict import regression_scores
+from kernax.estimators.svc import NuSVC, largest_nu
 from kernax.estimators.svr import OneClassSVM, Regressor
+from kernax.estimators.targets import encode_labels
 from kernax.io.data import Data, read_data
 
 
@@ -68,24 +70,39 @@ def cross_validate(estimator: Any, X: Any, data: Data, n_folds: int, seed: int) 
         raise ValueError(f"-v is {n_folds}, but cross-validation needs 2 folds or more.")
     noise = np.random.default_rng(seed).random(len(data.y))
     folds = np.argsort(np.lexsort((noise, data.y * is_classifier(estimator)))) % n_folds
-    predictions = 0 * data.y
+    weights = np.ones(len(data.y)) if data.weights is None else data.weights
+    estimator = clone(estimator).set_params(checkpoint=None)
+    if is_classifier(estimator):
+        labels = encode_labels(data.y, weights, estimator.class_weight)
+        weighted = weights * labels.factors
+        if isinstance(estimator, NuSVC):
+            estimator._check_feasible(np.bincount(labels.codes, weighted))
+    predictions = np.zeros_like(data.y)
     for fold in np.unique(folds):
         train, test = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
-        rows = X[:, train] if estimator.kernel == "precomputed" else X
-        weights = None if data.weights is None else data.weights[train]
-        if is_classifier(estimator) and len(set(data.y[train])) == 1:
-            predictions[test] = data.y[train[0]]
-            continue
-        model = (
-            clone(estimator)
-            .set_params(checkpoint=None)
-            .fit(rows[train], data.y[train], sample_weight=weights)
-        )
-        predictions[test] = (
-            most_likely(model, rows[test]) if hasattr(model, "predict_proba") else model.predict(rows[test])
-        )
+        rows, model = X[:, train] if estimator.kernel == "precomputed" else X, clone(estimator)
+        if is_classifier(model):
+            totals = np.bincount(labels.codes[train], weighted[train])
+            if np.count_nonzero(totals) < 2:
+                predictions[test] = labels.classes[totals.argmax()]
+                continue
+            _suit_to_fold(model, data.y[train], totals[totals > 0])
+        model.fit(rows[train], data.y[train], sample_weight=weights[train])
+        predictions[test] = _most_likely(model, rows[test])
     return predictions
 
 
-def most_likely(estimator: Any, X: Any) -> np.ndarray:
+def _suit_to_fold(classifier: Any, y: np.ndarray, class_totals: np.ndarray) -> None:
+    """Settings that suit the whole file must not fail on a fold that has less of a rare class, or none."""
+    if classifier.class_weight:
+        present = {label: weight for label, weight in classifier.class_weight.items() if label in y}
+        classifier.set_params(class_weight=present or None)
+    if isinstance(classifier, NuSVC):
+        classifier.set_params(nu=min(classifier.nu, largest_nu(class_totals)))
+
+
+def _most_likely(estimator: Any, X: Any) -> np.ndarray:
+    """As in LIBSVM, probabilities decide wherever there are any."""
+    if not hasattr(estimator, "predict_proba"):
+        return estimator.predict(X)
     return estimator.classes_[estimator.predict_proba(X).argmax(1)]

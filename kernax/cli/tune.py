@@ -4,7 +4,6 @@ from argparse import Namespace
 
 import numpy as np
 from sklearn.base import is_classifier
-from sklearn.model_selection import KFold, StratifiedKFold
 
 from kernax.cli.models import build_estimator, require_writable, training_rows, write_model
 from kernax.cli.train import complete
@@ -24,12 +23,9 @@ def run(options: Namespace) -> None:
     if options.model:
         require_writable(options.model, options.data)
     X, indices = training_rows(estimator, data, options.data)
-    splitter = StratifiedKFold if is_classifier(estimator) else KFold
     search = GradientSearchCV(
         estimator,
-        cv=None
-        if options.folds is None
-        else splitter(options.folds, shuffle=True, random_state=options.seed),
+        cv=options.folds,
         per_feature=options.per_feature and "auto",
         verbose=estimator.verbose,
         random_state=options.seed,

@@ -21,7 +21,9 @@ import kernax
 from kernax._files import replacing
 from kernax._pytree import PyTree
 from kernax.estimators.batch import Batch
+from kernax.estimators.frames import Labelled, feature_labels
 from kernax.estimators.online import Stream
+from kernax.io.sizes import check_sizes
 from kernax.matrices.expansion import Expansion
 from kernax.matrices.memory import budget_in_bytes
 
@@ -115,13 +117,10 @@ class _Writer:
 
     def encode(self, value: Any, name: str) -> Any:
         """JSON for `value`. Its arrays are set aside under `name`."""
-        value = (
-            value.item()
-            if isinstance(value, np.generic)
-            else os.fspath(value)
-            if isinstance(value, os.PathLike)
-            else value
-        )
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
         if isinstance(value, float) and not np.isfinite(value):
             return {"float": repr(value)}
         if value is None or isinstance(value, bool | int | float | str):
@@ -137,12 +136,15 @@ class _Writer:
                 "dict": [self.encode(pair, f"{name}/{i}")["tuple"] for i, pair in enumerate(value.items())]
             }
         if sparse.issparse(value):
-            csr = sparse.csr_array(value)
+            csr = value.tocsr()
             return {
                 "sparse": self._fields(
                     {part: getattr(csr, part) for part in ("data", "indices", "indptr", "shape")}, name
-                )
+                ),
+                "is_matrix": sparse.isspmatrix(value),
             }
+        if labels := feature_labels(value):
+            return {"labelled": self._fields({"labels": labels, "values": np.asarray(value)}, name)}
         if isinstance(value, np.ndarray | jax.Array) or hasattr(value, "to_numpy"):
             return self._array(np.asarray(value), name)
         if isinstance(value, np.random.RandomState):
@@ -169,6 +171,8 @@ class _Writer:
     def _array(self, array: np.ndarray, name: str) -> Any:
         if array.dtype == object:
             return {"objects": self.encode(array.tolist(), name)}
+        if isinstance(array.dtype, np.dtypes.StringDType):  # NumPy can write these only with pickle
+            return {"strings": self.encode(array.tolist(), name)}
         identity = (array.ctypes.data, array.shape, array.strides, array.dtype)
         if identity not in self._names or name in ("centers", "coef", "group_sizes"):
             self._names[identity], self.arrays[name] = name, array
@@ -224,11 +228,15 @@ class _Reader:
                 return self._array(name)
             case {"objects": items}:
                 return np.array(self.decode(items), object)
+            case {"labelled": fields}:
+                return Labelled(**self._fields(fields))
+            case {"strings": items}:
+                return np.array(self.decode(items), np.dtypes.StringDType())
             case {"sparse": fields}:
                 parts = self._fields(fields)
                 matrix = sparse.csr_array((parts["data"], parts["indices"], parts["indptr"]), parts["shape"])
-                matrix.check_format()
-                return matrix
+                matrix.check_format(full_check=True)
+                return sparse.csr_matrix(matrix) if node.get("is_matrix") else matrix
             case {"random_state": state}:
                 generator = np.random.RandomState()
                 generator.set_state(self.decode(state))
@@ -236,7 +244,7 @@ class _Reader:
             case {"function": name}:
                 return self._find(name)
             case {"class": name, "fields": fields}:
-                return self._find(name)(**self._fields(fields))
+                return check_sizes(self._find(name)(**self._fields(fields)))
             case {"class": name, "splitter": fields}:
                 splitter = object.__new__(self._find(name))
                 vars(splitter).update(
@@ -285,4 +293,4 @@ class _Reader:
                 budget,
                 parts["group_sizes"],
             )
-        return estimator
+        return check_sizes(estimator)

@@ -11,7 +11,6 @@ import re
 import reprlib
 import zlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,8 @@ from sklearn.datasets import load_svmlight_file
 MAX_INDEX = 2**31 - 2
 # Up to this index every feature gets a column. Beyond it, only those that occur do.
 MAX_CONTIGUOUS = 2**20
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+# A file's first bytes tell how it is compressed. Its name cannot: svm-train writes plain text under any.
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
@@ -60,7 +60,7 @@ class Data(NamedTuple):
 
 
 def read_data(path: str | os.PathLike, with_queries: bool = False) -> Data:
-    """Read a data file, which may be compressed (.gz, .bz2 or .xz).
+    """Read a data file, which may be compressed by gzip, bzip2 or xz.
 
     `data.columns()` is X, `data.y` the labels, and `data.weights` the rows' costs. To line a test file
     up with a training file, use `test.columns(train.own_indices)`.
@@ -73,11 +73,11 @@ def read_data(path: str | os.PathLike, with_queries: bool = False) -> Data:
 
 def read_text(path: str | os.PathLike) -> str:
     # Comments may be in any encoding. Elsewhere, what is not UTF-8 is refused with its line.
-    with _OPENERS.get(Path(path).suffix.lower(), open)(
-        path, "rt", encoding="utf-8-sig", errors="replace"
-    ) as file:
+    with open(path, "rb") as raw:
+        decompress = _DECOMPRESSORS.get(raw.peek()[:2], contextlib.nullcontext)
         try:
-            return file.read()
+            with decompress(raw) as file, io.TextIOWrapper(file, "utf-8-sig", errors="replace") as text:
+                return text.read()
         except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
             raise FormatError(path, None, f"it is cut short or damaged ({error}). Fetch it again.") from None
 
@@ -115,7 +115,7 @@ def parse_number(text: str, role: str) -> float:
         return value
     if "\0" in text or "\ufffd" in text:
         raise ValueError(
-            "this is not UTF-8 text. Save it as UTF-8 or, if it is compressed, name it .gz, .bz2 or .xz."
+            "this is not UTF-8 text. Save it as UTF-8, either plain or compressed by gzip, bzip2 or xz."
         )
     hint = (
         "Missing values must be dropped or imputed."

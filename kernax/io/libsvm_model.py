@@ -113,13 +113,15 @@ def write_libsvm_model(estimator: Any, path: str | os.PathLike) -> None:
         }
     if "degree" in header:
         header["degree"] = int(header["degree"])
+    # A model of one class has no pairs, but it still has the lines that would list their numbers.
+    always = ("probA", "probB") if hasattr(estimator, "predict_proba") and not len(header["rho"]) else ()
     indices = getattr(estimator, "feature_indices_", np.arange(1, estimator.n_features_in_ + 1))
     vectors, style = estimator.support_vectors_, "r"
     if kernel_name == "precomputed":
         vectors, indices, style = indices[estimator.support_, None], np.zeros(1, int), "d"
     with replacing(path, "w", encoding="ascii", newline="\n") as file:
         for key, values in header.items():
-            if np.size(values):
+            if np.size(values) or key in ("rho", *always):
                 print(key, *np.ravel(values).tolist(), file=file)
         print("SV", file=file)
         file.writelines(
@@ -149,7 +151,7 @@ def read_libsvm_model(path: str | os.PathLike, n_features: int | None = None) ->
             header["nr_sv"].astype(int), coef, rho, probA, probB
         ).reordered(order)
         coef, rho = (-coef, -rho) if len(order) == 2 else (coef, rho)
-        estimator.set_params(probability=bool(len(probA)))
+        estimator.set_params(probability="probA" in header)
         estimator.classes_, estimator._label_order = header["label"][order].astype(int), np.argsort(order)
         estimator.probA_, estimator.probB_, estimator._scales = probA, probB, np.ones(len(rho))
     elif len(probA):
@@ -213,10 +215,15 @@ def _parse(path: str | os.PathLike) -> tuple[dict[str, Any], np.ndarray, Data]:
                 rows.append(" ".join(["0", *fields[n_columns:]]))
             elif number > starts:
                 rows.append("")
-        if len(coef) != header["total_sv"][0] or not text.rstrip(" \t").endswith("\n"):
+        if len(coef) != header["total_sv"][0]:
             raise ValueError(
-                f"the file ends after {len(coef)} of {header['total_sv'][0]:.0f} support vectors, "
-                "or within a line. Copy it again."
+                f"it has {len(coef)} support vectors, but total_sv is {header['total_sv'][0]:.0f}. "
+                "Copy it again."
+            )
+        # LIBSVM ends every support vector with a space, which tells a whole last line from a cut one.
+        if len(coef) > 1 and lines[-2].endswith(" ") and lines[-1] and not lines[-1][-1].isspace():
+            raise ValueError(
+                "the file seems to end within a line. Copy it again or, if it is whole, add a newline."
             )
     except ValueError as error:
         raise FormatError(path, number, str(error)) from None
@@ -226,12 +233,21 @@ def _parse(path: str | os.PathLike) -> tuple[dict[str, Any], np.ndarray, Data]:
 def _parse_header_line(key: str, *values: str) -> dict[str, Any]:
     if key not in _KEYS.split():
         raise ValueError(f"{reprlib.repr(key)} has no place in a model's header. Is this a model file?")
+    if key == "rho":
+        return {key: np.array([_parse_offset(value) for value in values])}
     if key not in ("svm_type", "kernel_type"):
         return {key: np.array([parse_number(value, key) for value in values])}
     names = TYPES if key == "svm_type" else KERNELS
     if len(values) != 1 or values[0] not in names:
         raise ValueError(f"{key} must be one of {', '.join(names)}.")
     return {key: values[0]}
+
+
+def _parse_offset(text: str) -> float:
+    """A class of weight zero leaves an infinite offset, and two leave NaN, which svm-predict treats as +∞."""
+    if text.lower().lstrip("+-") == "nan":
+        return np.inf
+    return float(text) if text.lower() in ("inf", "+inf", "-inf") else parse_number(text, "rho")
 
 
 def _check_header(header: dict[str, Any], last_line: str) -> int:
@@ -245,7 +261,7 @@ def _check_header(header: dict[str, Any], last_line: str) -> int:
         "rho": n_pairs
     }
     if has_classes:
-        sizes |= {"label": max(n_classes, 2), "nr_sv": n_classes} | dict.fromkeys(
+        sizes |= {"label": max(n_classes, 1), "nr_sv": n_classes} | dict.fromkeys(
             ("probA", "probB") * ("probA" in header), n_pairs
         )
     for key, size in (
