@@ -1,12 +1,25 @@
 """Tuning by gradient, and ridge with an alpha for each target."""
 
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from problems import classification, regression
+from problems import classification, regression, slow
+from sklearn import config_context
 from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning, UnsetMetadataPassedError
 from sklearn.metrics.pairwise import pairwise_kernels
-from sklearn.model_selection import GroupKFold, KFold, LeaveOneOut, PredefinedSplit, cross_val_score
+from sklearn.model_selection import (
+    GroupKFold,
+    KFold,
+    LeaveOneOut,
+    PredefinedSplit,
+    cross_val_score,
+    cross_validate,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -27,9 +40,9 @@ from kernax.tuning import gradient_search
 @pytest.mark.parametrize(
     ("estimator", "n_classes"),
     [
-        (SVC(), 2),
+        pytest.param(SVC(), 2, marks=pytest.mark.slow),
         pytest.param(SVC(), 5, marks=pytest.mark.slow),
-        (SVR(), 0),
+        pytest.param(SVR(), 0, marks=pytest.mark.slow),
         (KernelRidge(kernel="rbf", fit_intercept=True), 0),
         pytest.param(KernelClassifier("logistic", random_state=0), 3, marks=pytest.mark.slow),
         pytest.param(KernelRegressor("huber", n_centers=40, random_state=0), 0, marks=pytest.mark.slow),
@@ -48,6 +61,7 @@ def test_search_finds_the_features_that_matter(estimator, n_classes):
     )
 
 
+@pytest.mark.slow
 def test_units_of_y_and_the_weights_of_a_sum():
     X, y = regression(200)
     search = GradientSearchCV(
@@ -59,6 +73,7 @@ def test_units_of_y_and_the_weights_of_a_sum():
     )
 
 
+@pytest.mark.slow
 def test_many_features_of_equal_use_keep_one_gamma():
     X = np.random.default_rng(0).normal(size=(250, 57))
     y = X.sum(1) + 4 * np.random.default_rng(1).normal(size=250)
@@ -69,9 +84,9 @@ def test_many_features_of_equal_use_keep_one_gamma():
 def test_leave_one_out_is_that_of_refits(kernel):
     X, y = regression(40)
     weights = 1.0 + np.arange(40) % 3
-    search = GradientSearchCV(KernelRidge(kernel=kernel, fit_intercept=True), max_iter=4).fit(
-        X, y, sample_weight=weights
-    )
+    search = GradientSearchCV(
+        KernelRidge(kernel=kernel, fit_intercept=True), cv=LeaveOneOut(), max_iter=4
+    ).fit(X, y, sample_weight=weights)
     refits = [
         clone(search.best_estimator_).fit(X[rest], y[rest], weights[rest]).predict(X[one])[0]
         for rest, one in LeaveOneOut().split(X)
@@ -82,6 +97,7 @@ def test_leave_one_out_is_that_of_refits(kernel):
     )
 
 
+@pytest.mark.slow
 def test_an_indefinite_kernel_ends_no_worse_than_it_began():
     random = np.random.default_rng(8)  # on these rows, the descent ends 0.06 lower
     X = random.normal(size=(300, 4))
@@ -91,7 +107,8 @@ def test_an_indefinite_kernel_ends_no_worse_than_it_began():
     assert search.best_score_ >= cross_val_score(start, X, y, cv=KFold(3)).mean() - 1e-3
 
 
-@pytest.mark.parametrize("cv", [None, 3, GroupKFold(2), PredefinedSplit(np.repeat([-1, -1, 0], 40))])
+@pytest.mark.parametrize("cv", [None, 3, GroupKFold(2), *slow([PredefinedSplit(np.repeat([-1, -1, 0], 40))])])
+@pytest.mark.filterwarnings("ignore:The groups parameter is ignored")
 def test_groups_never_straddle_a_split(cv, monkeypatch):
     X, y = regression(30)
     X, y, groups = (np.repeat(part, 4, axis=0) for part in (X, y, np.arange(30)))
@@ -105,6 +122,64 @@ def test_groups_never_straddle_a_split(cv, monkeypatch):
         assert_allclose(
             search.best_score_, cross_val_score(search.best_estimator_, X, y, groups=groups, cv=cv).mean()
         )
+
+
+@pytest.mark.parametrize("estimator", [KernelRidge(kernel="rbf"), SVC()], ids=repr)
+def test_default_folds_are_grid_searchs_so_a_series_does_not_leak(estimator):
+    time = np.linspace(0, 3, 120)[:, None] * np.ones(3)
+    walk = np.cumsum(np.random.default_rng(0).normal(size=120))
+    y = walk > np.median(walk) if isinstance(estimator, SVC) else walk
+    search = GradientSearchCV(estimator, max_iter=4, per_feature=False).fit(time, y)
+    assert_allclose(search.best_score_, cross_val_score(search.best_estimator_, time, y).mean(), atol=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:The least populated class")
+def test_folds_that_lack_a_class_are_passed_over():
+    X, y = classification()[0], np.arange(120) >= 119
+    assert GradientSearchCV(SVC(), max_iter=4).fit(X, y).best_score_ > 0.9
+    with pytest.raises(ValueError, match="No split of cv has two classes"):
+        GradientSearchCV(SVC(), cv=PredefinedSplit(y - 1)).fit(X, y)
+
+
+def test_weights_reach_the_steps_that_ask_for_them():
+    (X, y), weights = regression(), 10.0 ** (np.arange(120) % 3)
+
+    def search(scaler, ridge):
+        return GradientSearchCV(make_pipeline(scaler, ridge), max_iter=2, per_feature=False)
+
+    plain = search(StandardScaler(), KernelRidge(kernel="rbf"))
+    only_last = clone(plain).fit(X, y, sample_weight=weights)
+    both = clone(plain).fit(X, y, kernelridge__sample_weight=weights, standardscaler__sample_weight=weights)
+    assert only_last.best_score_ != both.best_score_
+    with config_context(enable_metadata_routing=True):
+        with pytest.raises(UnsetMetadataPassedError):
+            plain.fit(X, y, sample_weight=weights)
+        ridge = KernelRidge(kernel="rbf").set_fit_request(sample_weight="w")
+        for request, expected in (False, only_last), ("w", both):
+            routed = search(StandardScaler().set_fit_request(sample_weight=request), ridge)
+            assert routed.fit(X, y, w=weights).best_score_ == expected.best_score_
+            assert_array_equal(routed.predict(X), expected.predict(X))
+        metadata = {"w": weights, "groups": np.arange(120) // 4}
+        nested = cross_validate(routed, X, y, cv=GroupKFold(5), params=metadata, error_score="raise")
+        assert nested["test_score"].mean() > 0.5
+
+
+def test_a_search_mutes_its_own_warnings_only(monkeypatch):
+    inside, finished, search = threading.Event(), threading.Event(), GradientSearchCV._search
+
+    def waiting(*arguments):
+        inside.set()
+        finished.wait(60)
+        return search(*arguments)
+
+    monkeypatch.setattr(GradientSearchCV, "_search", waiting)
+    with warnings.catch_warnings(record=True, action="always") as caught, ThreadPoolExecutor(1) as pool:
+        job = pool.submit(GradientSearchCV(KernelRidge(kernel="rbf"), max_iter=1).fit, *regression())
+        inside.wait(60)
+        SVR(max_iter=1).fit(*regression())
+        finished.set()
+        job.result()
+    assert [(warning.category, warning.filename) for warning in caught] == [(ConvergenceWarning, __file__)]
 
 
 def test_what_cannot_be_tuned_is_named():

@@ -2,41 +2,35 @@
 
 import functools
 import itertools
-import warnings
-from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
-import jax
 import numpy as np
-import optax
+from sklearn import model_selection
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.pipeline import Pipeline
-from sklearn.utils import Tags, _safe_indexing, check_array, get_tags, indexable
+from sklearn.utils import Tags, check_random_state, get_tags, indexable
 from sklearn.utils._param_validation import HasMethods, StrOptions
+from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted
+from sklearn.utils.validation import check_is_fitted
 
-from kernax._arrays import on_host
+from kernax._checks import muted
 from kernax._hardware import choose_hardware, using
 from kernax.estimators.batch import Batch
+from kernax.estimators.frames import in_feature_order
 from kernax.estimators.kernel_ridge import KernelRidge
 from kernax.estimators.protocol import COUNT
 from kernax.estimators.svc import SVC
-from kernax.estimators.targets import encode_labels, read_labels, read_values
-from kernax.matrices.memory import budget_in_bytes, require_memory
-from kernax.matrices.sparse import dense
-from kernax.solvers.driver import Progress, Status
+from kernax.estimators.targets import read_labels, read_values
+from kernax.solvers.driver import Progress
+from kernax.tuning import descent
+from kernax.tuning.rows import SearchRows, is_routing, last_step
 from kernax.tuning.settings import Point, Space
-from kernax.tuning.splits import make_splits, set_judge_aside
+from kernax.tuning.splits import Split, make_splits, set_judge_aside
 from kernax.tuning.validation import Fold, LeaveOneOut, PairwiseFold
 
-# Up to here one factorisation costs less than a fit and a gradient on each of five folds.
-LEAVE_ONE_OUT_ROWS = 2000
 # Adam moves each logarithm by up to about this much in a step, while γ is shared and then for each feature.
 SHARED_RATE, FEATURE_RATE = 0.5, 0.3
-# A feature's log γ is expected to lie about this far from the shared one.
-PRIOR_SPREAD = 1.5
 
 
 def _delegated(name: str) -> Any:
@@ -57,13 +51,13 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
     Args:
         estimator: An `SVC`, `SVR`, `KernelRidge`, `KernelClassifier` or `KernelRegressor`, alone or at
             the end of a `Pipeline`.
-        cv: A number of folds, a scikit-learn splitter, or a list of splits. The default is five shuffled
-            folds that keep any `groups` whole, or leave-one-out for ridge on up to 2,000 rows.
+        cv: A number of folds, a scikit-learn splitter, or a list of splits. The default is five folds as
+            `GridSearchCV` makes them, without shuffling, except that any `groups` are kept whole.
         per_feature: Whether each feature gets its own γ. With "auto" it does only if that beats one γ,
             by a standard error, on a split that took no part in the tuning.
         max_iter: The number of steps. If the γ for each feature is turned down, a quarter as many follow.
         verbose: Whether to show progress. By default, long searches do in a terminal or notebook.
-        random_state: Seeds the default folds.
+        random_state: Seeds the trials' choices of centres and of pairs of classes.
 
     Attributes:
         best_estimator_: The estimator with the best parameters, refitted on all the rows.
@@ -87,6 +81,8 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
         "verbose": ["verbose", None],
         "random_state": ["random_state"],
     }
+
+    __metadata_request__fit: ClassVar[dict] = {"groups": True, "sample_weight": UNUSED}
 
     def __init__(
         self,
@@ -123,153 +119,106 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
     def feature_names_in_(self) -> np.ndarray:
         return self.best_estimator_.feature_names_in_
 
-    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
-        """Search, then refit. `sample_weight` weights the fits, the held-out losses and the scores."""
+    def get_metadata_routing(self) -> MetadataRouter:
+        """The search takes `groups` for its splits, and passes on whatever the estimator asks for."""
+        mapping = MethodMapping().add(caller="fit", callee="fit").add(caller="score", callee="score")
+        router = MetadataRouter(owner=self).add_self_request(self)
+        return router.add(estimator=self.estimator, method_mapping=mapping)
+
+    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None, **metadata: Any) -> Self:
+        """Search, then refit. `sample_weight` weights the fits, the held-out losses and the scores.
+
+        Other keywords go to the estimator's `fit`, as they do in `GridSearchCV`.
+        """
         self._validate_params()
-        last, prefix = self.estimator, ""
-        if isinstance(last, Pipeline):
-            last, prefix = last.steps[-1][1], f"{last.steps[-1][0]}__"
+        last, prefix = last_step(self.estimator)
         Space.check(last)
         X, y, groups = indexable(X, read_labels(y) if is_classifier(last) else read_values(y), groups)
-        weights = _check_sample_weight(sample_weight, y, dtype=np.float64, ensure_non_negative=True)
+        if sample_weight is not None:
+            metadata["sample_weight" if is_routing() else f"{prefix}sample_weight"] = sample_weight
+        if is_routing():
+            metadata = process_routing(self, "fit", **metadata)["estimator"]["fit"]
+        rows = SearchRows(self.estimator, X, y, metadata)
         history: list[dict[str, Any]] = []
+        # A poor trial is just a poor trial.
         with (
-            warnings.catch_warnings(),
+            muted(ConvergenceWarning),
             Progress(self.verbose) as progress,
             using(choose_hardware(last.device)),
         ):
-            warnings.simplefilter("ignore", ConvergenceWarning)  # a poor trial is just a poor trial
-            space, point, self.best_score_ = self._search(last, X, y, groups, weights, progress, history)
+            space, point, self.best_score_ = self._search(rows, groups, progress, history)
         self.history_ = history
         self.best_params_ = {prefix + name: value for name, value in space.parameters(point).items()}
-        weighting = {} if sample_weight is None else {f"{prefix}sample_weight": weights}
-        self.best_estimator_ = clone(self.estimator).set_params(**self.best_params_).fit(X, y, **weighting)
+        self.best_estimator_ = clone(self.estimator).set_params(**self.best_params_).fit(X, y, **metadata)
         return self
 
-    def _search(
-        self,
-        last: Any,
-        X: Any,
-        y: np.ndarray,
-        groups: Any,
-        weights: np.ndarray,
-        progress: Progress,
-        history: list,
-    ) -> tuple[Space, Point, float]:
-        targets, weighted = y, weights
-        if is_classifier(last):
-            _, targets, _, factors = encode_labels(y, weights, last.class_weight)
-            weighted = weights * factors
+    def _has_closed_form(self) -> bool:
+        """Whether one factorisation can stand for a fit without each row in turn."""
+        ridge = self.estimator
+        is_plain = type(ridge) is KernelRidge and ridge.n_centers == "all" and ridge.centers is None
+        return is_plain and type(self.cv) is model_selection.LeaveOneOut
 
-        fitted_steps: dict[bytes, tuple[Pipeline, Any]] = {}
-
-        def transformed(train: np.ndarray, *others: np.ndarray) -> tuple[list[Batch], Any]:
-            """A pipeline's earlier steps see only the training rows, and are fitted once on each set."""
-            parts, names = [_safe_indexing(X, index) for index in (train, *others)], None
-            if isinstance(self.estimator, Pipeline) and len(self.estimator) > 1:
-                if train.tobytes() not in fitted_steps:
-                    steps = clone(self.estimator[:-1])
-                    fitted_steps[train.tobytes()] = steps, steps.fit_transform(parts[0], y[train])
-                steps, first = fitted_steps[train.tobytes()]
-                parts = [first, *map(steps.transform, parts[1:])]
-                is_named = all(hasattr(step, "get_feature_names_out") for step in steps.named_steps.values())
-                names = list(steps.get_feature_names_out()) if is_named else None
-            arrays = [_as_dense(part, budget_in_bytes(last.memory_budget)) for part in parts]
-            rows = [
-                Batch(array, targets[index], weighted[index])
-                for array, index in zip(arrays, (train, *others), strict=True)
-            ]
-            return rows, (arrays[0].shape[1], names)
-
-        everything = np.arange(len(y))
-        (whole,), features = transformed(everything)
-        space = Space.of(last, *whole)
-        is_plain_ridge = (
-            type(self.estimator) is KernelRidge and last.n_centers == "all" and last.centers is None
+    def _splits(self, rows: SearchRows, groups: Any) -> list[Split]:
+        if self._has_closed_form():
+            return [(np.arange(len(rows.y)), np.random.default_rng(0).permutation(len(rows.y)))]
+        splits = make_splits(self.cv, rows.X, rows.y, groups, rows.weights, is_classifier(rows.last))
+        if usable := [
+            split for split in splits if rows.can_train_on(split[0]) and rows.costs[split[1]].any()
+        ]:
+            return usable
+        raise ValueError(
+            "No split of cv has two classes among its training rows, though y has. "
+            "Use stratified folds, or gather more rows of the rare classes."
         )
-        if is_plain_ridge and self.cv is None and groups is None and len(y) <= LEAVE_ONE_OUT_ROWS:
-            splits = [(everything, np.random.default_rng(0).permutation(len(y)))]
 
-            def fold_for(train: np.ndarray, held_out: np.ndarray) -> Fold:
+    def _space(self, rows: SearchRows, whole: Batch, splits: list[Split]) -> Space:
+        last, names = clone(rows.last), rows.column_names()
+        for name in last.get_params().keys() & {"centers", "gamma"}:  # the trials see plain arrays
+            last.set_params(**{name: in_feature_order(name, getattr(last, name), names)})
+        space = Space.of(last, *whole, seed=check_random_state(self.random_state).randint(2**31))
+        # A γ belongs to a feature only if the pipeline gives every split the same ones.
+        features = rows.features(np.arange(len(rows.y)))
+        if any(rows.features(train) != features for train, _ in splits):
+            return space._replace(n_features=1)
+        return space
+
+    def _search(
+        self, rows: SearchRows, groups: Any, progress: Progress, history: list
+    ) -> tuple[Space, Point, float]:
+        (whole,) = rows.batches(np.arange(len(rows.y)))
+        splits = self._splits(rows, groups)
+        space = self._space(rows, whole, splits)
+
+        def fold_for(train: np.ndarray, held_out: np.ndarray) -> Fold:
+            if self._has_closed_form():
                 return LeaveOneOut(space, whole.select(train), np.searchsorted(train, held_out))
-        else:
-            splits = make_splits(self.cv, X, y, groups, weights, is_classifier(last), self.random_state)
-            # A γ belongs to a feature only if the pipeline gives every split the same ones.
-            if any(transformed(train)[1] != features for train, _ in splits):
-                space = space._replace(n_features=1)
-
-            def fold_for(train: np.ndarray, held_out: np.ndarray) -> Fold:
-                kind = PairwiseFold if isinstance(last, SVC) and space.n_classes > 2 else Fold
-                return kind(space, *transformed(train, held_out)[0])
+            kind = PairwiseFold if isinstance(rows.last, SVC) and space.n_classes > 2 else Fold
+            return kind(space, *rows.batches(train, held_out))
 
         has_stages = self.per_feature and space.start()["offsets"]
         tuning, judge = (
-            set_judge_aside(splits) if has_stages and self.per_feature == "auto" else (splits, None)
+            set_judge_aside(splits, rows.can_train_on)
+            if has_stages and self.per_feature == "auto"
+            else (splits, None)
         )
         folds = list(itertools.starmap(fold_for, tuning))
         start = min(
             space.candidates(), key=lambda point: np.nan_to_num(folds[0].losses(point).sum(), nan=np.inf)
         )
-        descend = functools.partial(_descend, space, progress=progress, history=history)
+        descend = functools.partial(descent.descend, space, progress=progress, history=history)
         n_shared = self.max_iter // 4 if has_stages else self.max_iter
         shared = point = descend(folds, start, n_shared, SHARED_RATE, per_feature=False)
         if has_stages:
             point = descend(folds, point, self.max_iter - n_shared, FEATURE_RATE, per_feature=True)
-        if judge and not _is_better(fold_for(*judge), point, shared):
+        if judge and not descent.is_better(fold_for(*judge), point, shared):
             point = descend(folds, shared, n_shared, SHARED_RATE / 2, per_feature=False)
         folds = list(itertools.starmap(fold_for, splits))
         # With an indefinite kernel the held-out loss has poles, so a descent can end worse than it began.
         finalists = [point] if space.kernel.positive_definite else [point, start]
         scores = [
-            np.mean([fold.score(own, weights[rows]) for fold, (_, rows) in zip(folds, splits, strict=True)])
+            np.mean(
+                [fold.score(own, rows.weights[held]) for fold, (_, held) in zip(folds, splits, strict=True)]
+            )
             for own in finalists
         ]
         return space, finalists[np.argmax(scores)], float(max(scores))
-
-
-def _as_dense(X: Any, budget: int) -> np.ndarray:
-    X = check_array(X, accept_sparse=True, dtype=[np.float64, np.float32], input_name="X")
-    job = "Gradients need dense rows, and making these dense"
-    require_memory(8 * X.shape[0] * X.shape[1], budget, job, "reduce the features first, or use GridSearchCV")
-    return dense(X)
-
-
-def _descend(
-    space: Space,
-    folds: Sequence[Fold],
-    point: Point,
-    n_steps: int,
-    rate: float,
-    per_feature: bool,
-    progress: Progress,
-    history: list,
-) -> Point:
-    # Gradients shrink quickly near the optimum, so Adam's memory of their size is kept short.
-    optimizer = optax.adam(optax.linear_schedule(rate, rate / 5, max(n_steps, 1)), b1=0.6, b2=0.9)
-    state, update = optimizer.init(point), jax.jit(optimizer.update)
-    n_rows = sum(np.count_nonzero(fold.held_out.weights) for fold in folds)
-    for _ in range(n_steps):
-        number = len(history) % len(folds)
-        value, gradient = folds[number].gradient(point)
-        loss, stage = value / folds[number].held_out.weights.sum(), "per feature" if per_feature else "shared"
-        history.append({"stage": stage, "split": number, "loss": loss, "params": space.parameters(point)})
-        progress.report(Status(loss, len(history), False), "loss")
-        # The loss's logarithm has no units, and weighs against the prior as a likelihood does.
-        gradient = jax.tree.map(
-            lambda leaf, value=value: np.nan_to_num(leaf / (value or 1), posinf=0, neginf=0), gradient
-        )
-        gradient["offsets"] = {
-            name: per_feature * (slope + 2 * point["offsets"][name] / (PRIOR_SPREAD**2 * n_rows))
-            for name, slope in gradient["offsets"].items()
-        }
-        change, state = update(gradient, state)
-        point = space.bounded(jax.tree.map(np.add, point, on_host(change)), loss)
-    return point
-
-
-def _is_better(judge: Fold, point: Point, shared: Point) -> bool:
-    """`point` has had longer to tune C too, so it must also beat itself with its γ averaged."""
-    means = {name: np.log(np.exp(offsets).mean()) + 0 * offsets for name, offsets in point["offsets"].items()}
-    own = judge.losses(point)
-    gains = (judge.losses(rival) - own for rival in (shared, point | {"offsets": means}))
-    return all(gain.sum() > gain.std() * len(gain) ** 0.5 for gain in gains)

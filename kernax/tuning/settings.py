@@ -46,6 +46,7 @@ class Space(NamedTuple):
     """For `kernax.fit`."""
     confusion: dict[Any, float]
     """The latest loss for each pair of classes, which all the folds share."""
+    seed: int
 
     @staticmethod
     def check(estimator: Any) -> None:
@@ -59,7 +60,7 @@ class Space(NamedTuple):
             raise ValueError(f"kernel={estimator.kernel!r} has no gradient. Give a name or a Kernel object.")
 
     @classmethod
-    def of(cls, estimator: Any, X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> "Space":
+    def of(cls, estimator: Any, X: np.ndarray, y: np.ndarray, weights: np.ndarray, seed: int) -> "Space":
         kernels = [
             named_kernel(estimator.kernel, gamma, estimator.degree, estimator.coef0, X, weights)
             if isinstance(estimator.kernel, str)
@@ -69,14 +70,10 @@ class Space(NamedTuple):
         n_classes = y.max() + 1 if is_classifier(estimator) else 0
         if isinstance(estimator, KernelClassifier | KernelRegressor):
             loss = estimator._choose_loss(n_classes)
+        elif type(estimator) is SVR:
+            loss = EpsilonInsensitive(estimator.epsilon)
         else:
-            loss = (
-                Hinge()
-                if n_classes
-                else EpsilonInsensitive(estimator.epsilon)
-                if type(estimator) is SVR
-                else Squared()
-            )
+            loss = Hinge() if n_classes else Squared()
         n_centers, centers = getattr(estimator, "n_centers", "all"), getattr(estimator, "centers", None)
         is_whole = centers is None and (n_centers == "all" or (n_centers == "auto" and len(y) <= EXACT_ROWS))
         options = {
@@ -89,14 +86,14 @@ class Space(NamedTuple):
             "tol": None if type(loss) is Squared else TRIAL_TOL,
         }
         unit = 1.0 if n_classes else float(np.mean(spread(y, weights))) or 1.0
-        return cls(estimator, kernels[0], kernels[1], loss, X.shape[1], n_classes, unit, options, {})
+        return cls(estimator, kernels[0], kernels[1], loss, X.shape[1], n_classes, unit, options, {}, seed)
 
     @property
     def quiet(self) -> dict[str, Any]:
         """The parameters that make the estimator fit for a trial."""
         own = self.estimator.get_params(deep=False)
         wanted = self.options | {"probability": False, "checkpoint": None, "warm_start": False}
-        wanted["random_state"] = 0 if own.get("random_state") is None else own["random_state"]
+        wanted["random_state"] = self.seed if own.get("random_state") is None else own["random_state"]
         return {name: value for name, value in wanted.items() if name in own}
 
     def targets(self, y: np.ndarray) -> np.ndarray:

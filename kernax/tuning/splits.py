@@ -1,26 +1,28 @@
 """Which rows to hold out."""
 
 import inspect
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold, check_cv
+from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
 
 Split = tuple[np.ndarray, np.ndarray]
 
 
 def make_splits(
-    cv: Any, X: Any, y: np.ndarray, groups: Any, weights: np.ndarray, has_classes: bool, random_state: Any
+    cv: Any, X: Any, y: np.ndarray, groups: Any, weights: np.ndarray, has_classes: bool, _seed: Any = None
 ) -> list[Split]:
-    """The user's splits. Where `cv` leaves the choice open, groups are kept whole."""
+    """The user's splits. Where `cv` leaves the choice open, groups are kept whole and nothing is shuffled.
+
+    Neighbours in a series are alike, so shuffled folds would score a model on rows that it has all but seen.
+    """
     if groups is not None and (cv is None or isinstance(cv, Integral)):
         cv = (StratifiedGroupKFold if has_classes else GroupKFold)(cv or min(5, len(np.unique(groups))))
     elif cv is None:
         largest = np.unique(y, return_counts=True)[1].max() if has_classes else len(y)
-        cv = (StratifiedKFold if has_classes else KFold)(
-            max(min(5, largest), 2), shuffle=True, random_state=random_state
-        )
+        cv = int(max(min(5, largest), 2))
     splitter = check_cv(cv, y, classifier=has_classes)
     extra = (
         {"sample_weight": weights} if "sample_weight" in inspect.signature(splitter.split).parameters else {}
@@ -36,7 +38,9 @@ def make_splits(
     )
 
 
-def set_judge_aside(splits: list[Split]) -> tuple[list[Split], Split | None]:
+def set_judge_aside(
+    splits: list[Split], can_train_on: Callable[[np.ndarray], bool]
+) -> tuple[list[Split], Split | None]:
     """Splits to tune on, and one whose held-out rows are on neither side of those.
 
     Even as training rows they would steer the tuning, towards kernels that suit their own noise.
@@ -45,6 +49,7 @@ def set_judge_aside(splits: list[Split]) -> tuple[list[Split], Split | None]:
     for tuning, aside in (splits[:-1], judged), (splits[-1:], judged[3 * len(judged) // 4 :]):
         kept = [(np.setdiff1d(rows, aside), np.setdiff1d(held_out, aside)) for rows, held_out in tuning]
         # Too few training rows would call for other settings than the whole set does.
-        if kept := [split for split in kept if len(split[1]) and 3 * len(split[0]) > len(train)]:
+        kept = [split for split in kept if len(split[1]) and 3 * len(split[0]) > len(train)]
+        if kept := [split for split in kept if can_train_on(split[0])]:
             return kept, (train, aside)
     return splits, None

@@ -18,11 +18,14 @@ from kernax.fitting import fit
 from kernax.kernels import Kernel
 from kernax.losses import EpsilonInsensitive, JointLoss, Loss, Squared
 from kernax.matrices.buffers import find_origin
+from kernax.matrices.memory import budget_in_bytes, require_memory
 from kernax.model import Model
 from kernax.tuning.settings import Point, Space
 
 # A step of the descent looks at this many pairs of classes.
 PAIRS_PER_STEP = 8
+# The Gram matrix, its inverse and their gradients take about this many arrays of that size.
+LEAVE_ONE_OUT_COPIES = 8
 # The log-odds are taken to be a score times something in this range. Any sharper, and few rows would count.
 SHARPNESS = np.geomspace(0.05, 8.0, 100)
 
@@ -101,7 +104,11 @@ class Fold:
             )
             return row_losses(self.space.loss, held_out.y, model(held_out.X), held_out.weights).sum(), model
 
-        (value, model), gradient = jax.value_and_grad(total, has_aux=True)(point)
+        value, pull_back, model = jax.vjp(total, point, has_aux=True)
+        try:
+            (gradient,) = pull_back(np.ones((), value.dtype))
+        except FloatingPointError:  # this trial has no gradient, but the next split's may
+            gradient = jax.tree.map(np.zeros_like, point)
         self._last[name] = model.replace(centers=train.X[:, :0]) if name else model
         return float(value), on_host(gradient)
 
@@ -112,7 +119,7 @@ class PairwiseFold(Fold):
     def __init__(self, space: Space, train: Batch, held_out: Batch) -> None:
         super().__init__(space, train, held_out)
         self._pairs = list(itertools.combinations(np.unique(train.y[train.weights > 0]), 2))
-        self._random = np.random.default_rng(len(train.y))
+        self._random = np.random.default_rng([space.seed, len(train.y)])
         self._lengths = [bucket(int(np.sort(np.bincount(rows.y))[-2:].sum())) for rows in (train, held_out)]
 
     def losses(self, point: Point) -> np.ndarray:
@@ -129,6 +136,8 @@ class PairwiseFold(Fold):
 
     def gradient(self, point: Point) -> tuple[float, Point]:
         pairs = [pair for pair in self._pairs if self.held_out.weights[np.isin(self.held_out.y, pair)].any()]
+        if not pairs:  # the held-out rows are all of classes that training lacks
+            return 0.0, jax.tree.map(np.zeros_like, point)
         sizes = np.array([self.space.confusion.get(pair, 1.0) for pair in pairs])
         sizes += sizes.mean() / 10 + 1e-12
         chances = (
@@ -157,6 +166,9 @@ class LeaveOneOut(Fold):
             space, rows._replace(X=rows.X if origin is None else rows.X - origin), rows.select(held_out)
         )
         self._index = held_out
+        job = f"Leaving out each of {len(rows.y):,} rows"
+        budget = budget_in_bytes(space.estimator.memory_budget)
+        require_memory(8 * LEAVE_ONE_OUT_COPIES * len(rows.y) ** 2, budget, job, "use a few folds")
 
     def _residuals(self, point: Point) -> Array:
         kernel, _, C = self.space.at(point)
