@@ -1,28 +1,46 @@
 """Kernels that add or multiply one term for each feature."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import lax
+from scipy import sparse
 
-from kernax._arrays import Array
+from kernax._arrays import Array, namespace
 from kernax._checks import require, require_non_negative
 from kernax._pytree import static
 from kernax.kernels.base import StationaryKernel, VectorKernel
 
+# Features are copied as they are regrouped, so wider rows are taken this many at a time.
+PANEL = 4096
 
-def reduce_features(
-    term: Callable[[Array, Array, Array], Array], X: Array, Z: Array, gamma: Array, multiply: bool = False
-) -> Array:
+type Term = Callable[[Array, Array, Array], Array]
+
+
+def reduce_features(term: Term, X: Array, Z: Array, gamma: Array, multiply: bool = False) -> Array:
     """Σ_f or Π_f of term(x_f, z_f, γ_f) for every pair of rows, with no rows × rows × features array."""
-    dtype, n_features = jnp.result_type(X, Z, gamma, float), X.shape[1]
+    n_panels, n_left = divmod(X.shape[1], PANEL)
+    start = jnp.full((len(X), len(Z)), multiply, jnp.result_type(X, Z, gamma, float))
+    parts = (X, Z, jnp.broadcast_to(gamma, (1, X.shape[1])))
+
+    def include_panel(number: Array, total: Array) -> Array:
+        panel = [lax.dynamic_slice_in_dim(part, number * PANEL, PANEL, axis=1) for part in parts]
+        return _include_features(term, panel, total, multiply)
+
+    total = lax.fori_loop(0, n_panels, include_panel, start) if n_panels else start
+    rest = [part[:, n_panels * PANEL :] for part in parts]
+    return _include_features(term, rest, total, multiply) if n_left else total
+
+
+def _include_features(term: Term, parts: Sequence[Array], start: Array, multiply: bool) -> Array:
+    """Add or multiply the terms of X, Z and γ, which are the `parts`, into `start`."""
+    dtype, n_features = start.dtype, parts[0].shape[1]
     # Each pass over the block takes a group of features, padded with some whose γ is 0. XLA's code is five
     # to ten times slower for one pass, or for more than two unless their groups are of 16.
-    size = min(-(-n_features // 2), 16) or 1
+    size = min(-(-n_features // 2), 16)
     n_passes = max(-(-n_features // size), 2)
     padding = ((0, 0), (0, n_passes * size - n_features))
-    parts = (X, Z, jnp.broadcast_to(gamma, (1, n_features)))
     features = [jnp.pad(part.astype(dtype), padding).T.reshape(n_passes, size, -1) for part in parts]
 
     def include(total: Array, group: list[Array]) -> tuple[Array, None]:
@@ -31,16 +49,36 @@ def reduce_features(
             total = total * value if multiply else total + value
         return total, None
 
-    return lax.scan(include, jnp.full((len(X), len(Z)), multiply, dtype), features)[0]
+    return lax.scan(include, start, features)[0]
 
 
-class Laplacian(StationaryKernel):
-    """exp(−γ‖x − z‖₁), as in scikit-learn."""
+class DistanceSum(VectorKernel):
+    """A function of Σ_f γ_f·d(x_f, z_f), where d(x, 0) = |x| and d(γx, γz) = γ·d(x, z).
+
+    So on sparse rows, only the features that two rows share need any work.
+    """
 
     gamma: Array = 1.0
 
+    def term(self, x: Array, z: Array) -> Array:
+        """d(x, z), entry by entry."""
+        raise NotImplementedError
+
+    def from_distance(self, distance: Array) -> Array:
+        return jnp.exp(-distance)
+
+    def distance(self, X: Array, Z: Array) -> Array:
+        return reduce_features(lambda x, z, gamma: gamma * self.term(x, z), X, Z, self.gamma)
+
     def __call__(self, X: Array, Z: Array) -> Array:
-        return jnp.exp(-reduce_features(lambda x, z, gamma: gamma * jnp.abs(x - z), X, Z, self.gamma))
+        return self.from_distance(self.distance(X, Z))
+
+
+class Laplacian(DistanceSum, StationaryKernel):
+    """exp(−γ‖x − z‖₁), as in scikit-learn."""
+
+    def term(self, x: Array, z: Array) -> Array:
+        return abs(x - z)
 
 
 class BSpline(StationaryKernel):
@@ -74,20 +112,18 @@ class BSpline(StationaryKernel):
         return reduce_features(factor, X, Z, self.gamma, multiply=True)
 
 
-class AdditiveChi2(VectorKernel):
+class AdditiveChi2(DistanceSum):
     """−γ Σ_f (x_f − z_f)² / (x_f + z_f) on non-negative features. It is indefinite."""
 
-    gamma: Array = 1.0
+    def term(self, x: Array, z: Array) -> Array:
+        return (x - z) ** 2 / namespace(x, z).where(x + z > 0, x + z, 1)
 
-    def __call__(self, X: Array, Z: Array) -> Array:
-        def term(x: Array, z: Array, gamma: Array) -> Array:
-            return gamma * (x - z) ** 2 / jnp.where(x + z > 0, x + z, 1)
-
-        return -reduce_features(term, X, Z, self.gamma)
+    def from_distance(self, distance: Array) -> Array:
+        return -distance
 
     def validate(self, X: Array) -> None:
         super().validate(X)
-        require_non_negative("With a χ² kernel, X", X)
+        require_non_negative("With a χ² kernel, X", X.data if sparse.issparse(X) else X)
 
     @property
     def positive_definite(self) -> bool | None:
@@ -97,8 +133,8 @@ class AdditiveChi2(VectorKernel):
 class Chi2(AdditiveChi2):
     """exp(−γ Σ_f (x_f − z_f)² / (x_f + z_f)), for histograms and other non-negative features."""
 
-    def __call__(self, X: Array, Z: Array) -> Array:
-        return jnp.exp(super().__call__(X, Z))
+    def from_distance(self, distance: Array) -> Array:
+        return jnp.exp(-distance)
 
     @property
     def positive_definite(self) -> bool | None:

@@ -1,13 +1,15 @@
 """Sparse rows. Common features go through dense products, and the long tail through SciPy's."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
+import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from kernax._arrays import Array
+from kernax._arrays import Array, bucket, chunks
 from kernax.kernels import Kernel
+from kernax.kernels.featurewise import DistanceSum
 from kernax.matrices.host import BlockFunction, HostKernel
 from kernax.matrices.memory import require_memory
 
@@ -15,11 +17,16 @@ from kernax.matrices.memory import require_memory
 # the square of its density passes 1/1500.
 DENSE_ABOVE = 0.025
 NARROW = 512
+# The common features are padded to a multiple of this, so that similar data compiles nothing.
+COMMON_STEP = 128
+# A fit holds about this many copies of dense rows, and this many more of the rows in a tile.
+COPIES, TILE_COPIES, TILE_ROWS = 4, 6, 1152
 
 
 class SplitRows(NamedTuple):
     common: Array
-    squared_norm: Array
+    norm: Array
+    """For `SplitKernel`, the whole row's squared length. For `SplitDistance`, Σ|x| over the rare features."""
     position: Array
 
 
@@ -31,14 +38,27 @@ class SplitKernel(Kernel):
 
     def __call__(self, X: SplitRows, Z: SplitRows) -> Array:
         inner = X.common @ Z.common.T + self.rare(X.position, Z.position)
-        return self.kernel.from_products(inner, X.squared_norm[:, None], Z.squared_norm)
+        return self.kernel.from_products(inner, X.norm[:, None], Z.norm)
 
     def diagonal(self, X: SplitRows) -> Array:
-        return self.kernel.from_products(X.squared_norm, X.squared_norm, X.squared_norm)
+        return self.kernel.from_products(X.norm, X.norm, X.norm)
 
     @property
     def positive_definite(self) -> bool | None:
         return self.kernel.positive_definite
+
+
+class SplitDistance(SplitKernel):
+    """The same for a sum over features. `rare` gives what it saves to have a rare feature in both rows."""
+
+    kernel: DistanceSum
+
+    def __call__(self, X: SplitRows, Z: SplitRows) -> Array:
+        over_rare = jnp.maximum(X.norm[:, None] + Z.norm - self.rare(X.position, Z.position), 0)
+        return self.kernel.from_distance(self.kernel.distance(X.common, Z.common) + over_rare)
+
+    def diagonal(self, X: SplitRows) -> Array:
+        return self.kernel.from_distance(jnp.zeros_like(X.norm))
 
 
 def canonical(X: Array) -> sparse.csr_array:
@@ -55,14 +75,20 @@ def dense(X: Array) -> np.ndarray:
     return X.toarray() if sparse.issparse(X) else X
 
 
+def _is_distance_sum(kernel: Kernel) -> TypeGuard[DistanceSum]:
+    return type(kernel).__call__ is DistanceSum.__call__  # a subclass may compute something else
+
+
 def is_wide(kernel: Kernel, X: sparse.csr_array, budget: int) -> bool:
     """Whether X should stay sparse. If it must become dense for this kernel, check that it can."""
-    dense_bytes = 8 * X.shape[0] * X.shape[1]
-    if kernel.has_product_form:
+    length = bucket(X.shape[0])
+    dense_bytes = 8 * X.shape[1] * (COPIES * length + TILE_COPIES * min(length, TILE_ROWS))
+    if kernel.has_product_form or _is_distance_sum(kernel):
         is_mostly_zero = X.shape[1] > NARROW and X.nnz < DENSE_ABOVE * X.shape[0] * X.shape[1]
-        return is_mostly_zero or dense_bytes > budget / 4
+        return is_mostly_zero or (dense_bytes > budget and X.shape[1] > COMMON_STEP)
     job = f"{type(kernel).__name__} reads features one by one, so making this sparse X dense"
-    require_memory(dense_bytes, budget, job, "use a kernel of inner products or distances with one gamma")
+    remedy = "use a Laplacian or χ² kernel, or one of inner products or distances with one gamma"
+    require_memory(dense_bytes, budget, job, remedy)
     return False
 
 
@@ -70,9 +96,13 @@ def split_features(
     kernel: Kernel, X: sparse.csr_array, budget: int
 ) -> tuple[SplitKernel, SplitRows, BlockFunction]:
     """A kernel and rows that stand for `kernel` on X, and the function to keep alive while they do."""
+    kernel.validate(X)
+    values = X.data
+    if _is_distance_sum(kernel):
+        values = values * np.broadcast_to(kernel.gamma, X.shape[1])[X.indices]
     _, features, counts = np.unique(X.indices, return_inverse=True, return_counts=True)
-    X = sparse.csr_array((X.data, features, X.indptr), (X.shape[0], max(len(counts), 1)))
-    n_common = min(np.sum(counts > DENSE_ABOVE * X.shape[0]), budget // (64 * X.shape[0]))
+    X = sparse.csr_array((values, features, X.indptr), (X.shape[0], max(len(counts), 1)))
+    n_common = min(np.sum(counts > DENSE_ABOVE * X.shape[0]), budget // (64 * bucket(X.shape[0])))
     by_count = np.argsort(-counts, kind="stable")
     rare = X[:, by_count[n_common:]]
 
@@ -82,10 +112,29 @@ def split_features(
         rows = rare[np.frombuffer(positions, np.int32)]
         return rows.T.tocsr() if is_transposed else rows
 
-    def rare_products(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        return (cut(rows.tobytes(), False) @ cut(columns.tobytes(), True)).toarray()
+    def over_rare(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        left, right = cut(rows.tobytes(), False), cut(columns.tobytes(), True)
+        return _savings(kernel, left, right) if _is_distance_sum(kernel) else (left @ right).toarray()
 
-    common = X[:, by_count[:n_common]]
-    common.resize(X.shape[0], (n_common // 128 + 1) * 128)  # so that similar data compiles nothing
-    rows = SplitRows(common.toarray(), X.power(2).sum(axis=1), np.arange(X.shape[0], dtype=np.int32))
-    return SplitKernel(kernel, HostKernel.of(rare_products)), rows, rare_products
+    common, positions = X[:, by_count[:n_common]], np.arange(X.shape[0], dtype=np.int32)
+    common.resize(X.shape[0], (n_common // COMMON_STEP + 1) * COMMON_STEP)
+    host = HostKernel.of(over_rare)
+    if _is_distance_sum(kernel):
+        rows = SplitRows(common.toarray(), abs(rare).sum(axis=1), positions)
+        return SplitDistance(kernel.replace(gamma=1.0), host), rows, over_rare
+    return (
+        SplitKernel(kernel, host),
+        SplitRows(common.toarray(), X.power(2).sum(axis=1), positions),
+        over_rare,
+    )
+
+
+def _savings(kernel: DistanceSum, left: sparse.csr_array, right: sparse.csr_array) -> np.ndarray:
+    """Like `left @ right`, with |x| + |z| − d(x, z) in place of each product."""
+    entries, block = left.tocoo(), np.zeros(left.shape[0] * right.shape[1])
+    for run in chunks(entries.nnz, np.diff(right.indptr).max(initial=1), 2**20):
+        partners = right[entries.col[run]].tocoo()
+        x, z = entries.data[run][partners.row], partners.data
+        places = entries.row[run][partners.row].astype(np.int64) * right.shape[1] + partners.col
+        np.add.at(block, places, abs(x) + abs(z) - kernel.term(x, z))
+    return block.reshape(left.shape[0], -1)
