@@ -1,16 +1,16 @@
 """What every estimator owes its users, whichever solver is behind it."""
 
 import pickle
+import sys
 
 import numpy as np
-import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from problems import classification, regression
+from problems import classification, regression, scores, slow
 from scipy import sparse
 from sklearn.base import clone, is_classifier
-from sklearn.metrics.pairwise import rbf_kernel
-from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.metrics.pairwise import chi2_kernel, laplacian_kernel, rbf_kernel
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -27,10 +27,12 @@ from kernax import (
     OneClassSVM,
     kernels,
 )
+from kernax.kernels import featurewise
+from kernax.solvers import driver
 
 ESTIMATORS = [
     KernelClassifier(random_state=0),
-    KernelRegressor(n_centers="all", random_state=0),
+    *slow([KernelRegressor(n_centers="all", random_state=0)]),
     KernelRidge(kernel="rbf", gamma="scale"),
     SVC(),
     SVR(),
@@ -43,31 +45,32 @@ def case(request):
     return estimator, *(classification() if is_classifier(estimator) else regression())
 
 
-def scores(estimator, X):
-    return getattr(estimator, "decision_function", estimator.predict)(X)
-
-
 def known_failures(estimator):
     reason = "class weights in a ratio of 1e7 leave no feasible nu"
     return {"check_class_weight_classifiers": reason} if isinstance(estimator, NuSVC) else {}
 
 
-@parametrize_with_checks(
-    [
-        KernelClassifier(),
-        KernelRegressor(n_centers="all"),
-        KernelRidge(),
-        KernelRidgeCV(),
-        SVC(),
-        NuSVC(nu=0.3),
-        SVR(),
-        NuSVR(),
-        OneClassSVM(),
-    ],
-    expected_failed_checks=known_failures,
+def checks_of(*estimators):
+    return parametrize_with_checks(list(estimators), expected_failed_checks=known_failures)
+
+
+@checks_of(KernelRidge(), SVC())
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.slow
+@checks_of(
+    KernelClassifier(),
+    KernelRegressor(n_centers="all"),
+    KernelRidgeCV(),
+    NuSVC(nu=0.3),
+    SVR(),
+    NuSVR(),
+    OneClassSVM(),
 )
 @pytest.mark.filterwarnings("ignore:NuSVC found no margin")
-def test_scikit_learns_checks(estimator, check):
+def test_scikit_learns_checks_on_the_other_estimators(estimator, check):
     check(estimator)
 
 
@@ -94,14 +97,13 @@ def test_precomputed_and_callable_kernels_match_the_named_one(case):
     expected = scores(estimator.fit(X, y), X + 0.1)
     estimator.set_params(kernel="precomputed").fit(rbf_kernel(X, gamma=0.5), y)
     assert_allclose(scores(estimator, rbf_kernel(X + 0.1, X, gamma=0.5)), expected, atol=0.01)
-    assert cross_val_score(estimator, rbf_kernel(X, gamma=0.5), y, cv=3).mean() > 0.5
     if not isinstance(estimator, KernelRidge):
         for budget in None, 0.4:  # the second is too small to hold the matrix
             estimator.set_params(kernel=lambda A, B: rbf_kernel(A, B, gamma=0.5), memory_budget=budget)
             assert_allclose(scores(estimator.fit(X, y), X + 0.1), expected, atol=0.01)
 
 
-@pytest.mark.parametrize("n_features", [40, 1_400_000])
+@pytest.mark.parametrize("n_features", [*slow([40]), 1_400_000])
 def test_sparse_matches_dense_without_becoming_dense(case, n_features):
     estimator, _, y = case
     rng = np.random.default_rng(0)
@@ -117,14 +119,32 @@ def test_sparse_matches_dense_without_becoming_dense(case, n_features):
     assert np.array_equal(messy.indices, columns)
 
 
-def test_data_far_from_the_origin_gives_the_same_model(case):
-    estimator, X, y = case
-    estimator.set_params(gamma=0.5, tol=1e-5)
-    expected = scores(estimator.fit(X, y), X)
-    assert_allclose(scores(estimator.fit(X + 1e9, y), X + 1e9), expected, atol=0.01)
+@pytest.mark.parametrize(
+    ("kernel", "oracle"), [("laplacian", laplacian_kernel), ("chi2", chi2_kernel)], ids=["laplacian", "chi2"]
+)
+def test_sums_over_features_keep_wide_rows_sparse(kernel, oracle):
+    rng = np.random.default_rng(0)
+    dense = rng.normal(size=(140, 200)) * (rng.random((140, 200)) < np.geomspace(0.9, 0.005, 200))
+    dense, gamma, y = abs(dense) if kernel == "chi2" else dense, rng.uniform(0, 0.1, 200), dense[:, 0]
+    entries = sparse.coo_array(dense)
+    wide = sparse.csr_array((entries.data, (entries.row, 5000 * entries.col)), (140, 1_000_000))
+    model = KernelRidge(kernel=kernel, gamma=np.repeat(gamma, 5000), memory_budget=100).fit(
+        wide[:100], y[:100]
+    )
+    K = oracle(dense * gamma, dense[:100] * gamma, gamma=1)
+    assert_allclose(model.predict(wide), K @ np.linalg.solve(K[:100] + np.eye(100), y[:100]), atol=1e-5)
+    with pytest.raises(MemoryError, match="making this sparse X dense needs"):
+        model.set_params(kernel="bspline", memory_budget=2000).fit(wide, y)
 
 
-@pytest.mark.parametrize("kernel", ["rbf", "poly", "exponential", "laplacian", "matern", "bspline", "chi2"])
+def test_rows_wider_than_one_panel():
+    X = np.random.default_rng(0).normal(size=(5, 2 * featurewise.PANEL + 7))
+    assert_allclose(kernels.Laplacian(1e-4)(X, X[:3]), laplacian_kernel(X, X[:3], gamma=1e-4), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "kernel", ["rbf", "poly", "exponential", "laplacian", *slow(["matern", "bspline", "chi2"])]
+)
 def test_gamma_scale_ignores_units(kernel):
     X, y = regression()
     model = KernelRidge(kernel=kernel, gamma="scale")
@@ -158,21 +178,10 @@ def test_pickle_holds_no_device_arrays(case):
     assert np.array_equal(scores(pickle.loads(saved), X), expected)
 
 
-def test_column_names_are_checked(case):
-    estimator, X, y = case
-    frame = pd.DataFrame(X, columns=list("abc"))
-    with pytest.raises(ValueError, match="feature names"):
-        estimator.fit(frame, y).predict(frame[list("bac")])
-
-
 @pytest.mark.parametrize(
     ("parameters", "spoil", "message"),
     [
-        ({}, lambda X, y: (X * np.nan, y), "NaN"),
         ({}, lambda X, y: (X, y[:-1]), "120 rows but y has 119"),
-        ({}, lambda X, y: (X, y, 0 * y), "zero"),
-        ({}, lambda X, y: (X, y, np.nan * y), "sample_weight contains NaN"),
-        ({"kernel": "precomputed"}, lambda X, y: (np.tril(X @ X.T), y), "not symmetric"),
         ({"kernel": "poly", "degree": 400, "gamma": 100}, lambda X, y: (X, y), "overflow"),
         ({"kernel": "gaussian"}, lambda X, y: (X, y), "'kernel' parameter"),
         ({"gamma": [1, 2]}, lambda X, y: (X, y), "X has 3 features"),
@@ -187,12 +196,16 @@ def test_bad_input_is_named_and_the_last_model_survives(case, parameters, spoil,
 
 
 def test_too_many_centres_are_refused_with_the_size():
-    with pytest.raises(MemoryError, match=r"needs \d+ MB.* n_centers|n_centers"):
+    with pytest.raises(MemoryError, match=r"needs [\d,]+ MB.*n_centers"):
         KernelClassifier(n_centers=1000, memory_budget=10).fit(*classification(1100))
 
 
-def test_progress_shows_only_when_asked_or_watched(capsys):
-    KernelClassifier().fit(*classification())
-    assert capsys.readouterr().err == ""
-    KernelClassifier(verbose=True).fit(*classification())
-    assert "gap=" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("verbose", "is_watched", "shows"),
+    [(None, False, False), (None, True, True), (True, False, True), (False, True, False)],
+)
+def test_progress_shows_only_when_asked_or_watched(verbose, is_watched, shows, capsys, monkeypatch):
+    monkeypatch.setattr(driver, "SECONDS_BEFORE_PROGRESS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_watched)
+    KernelClassifier(verbose=verbose).fit(*classification())
+    assert ("gap=" in capsys.readouterr().err) == shows

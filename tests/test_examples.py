@@ -16,7 +16,7 @@ from kernax import plot
 EXAMPLES = Path(__file__).parent.parent / "examples"
 # What must hold of the numbers that each example prints.
 CLAIMS = {
-    "demo": lambda n: len(n) > 2,
+    "demo": lambda n: n[0] > 0.97 and n[2] > 0.35 and n[4] > 0.35,
     "handwritten_digits": lambda n: n[1] < 10 and n[3] < 10,
     "kernel_trick": lambda n: n[-1] < 1e-4,
     "margins": lambda n: n[-1] == 1 > n[3],

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from problems import LOSSES, classification, objective, regression
+from problems import LOSSES, classification, objective, regression, scores, slow
 from scipy import sparse
 from scipy.optimize import minimize_scalar
 from sklearn import svm
@@ -40,26 +40,23 @@ from kernax import (
 from kernax.kernels import RBF
 from kernax.solvers import driver
 
-# Left to choose their centres on so few rows, these would go to the exact solver.
-SGD_CLASSIFIER = KernelClassifier(n_centers="all", random_state=0)
-SGD_REGRESSOR = KernelRegressor(n_centers="all", random_state=0)
+# With a limit on epochs, steps that fail are not finished by the exact solver, which would hide them.
+STEPS_ONLY = {"solver": "sgd", "n_centers": "all", "max_iter": 100_000, "random_state": 0}
+SGD_CLASSIFIER, SGD_REGRESSOR = KernelClassifier(**STEPS_ONLY), KernelRegressor(**STEPS_ONLY)
 ESTIMATORS = [
     SVC(),
-    NuSVC(),
     SVR(),
-    NuSVR(),
     OneClassSVM(),
     KernelRidge(kernel="rbf", gamma="scale"),
     KernelRidgeCV(kernel="rbf", gamma="scale"),
-    SGD_CLASSIFIER,
-    SGD_REGRESSOR,
     KernelClassifier(random_state=0),
-    KernelRegressor(random_state=0),
+    SGD_REGRESSOR,
+    *slow([NuSVC(), NuSVR(), SGD_CLASSIFIER, KernelRegressor(random_state=0)]),
 ]
 
 
 def is_sgd(model):
-    return getattr(model, "solver", "") == "sgd" and model.n_centers == "all"
+    return model.get_params().get("n_centers") == "all" and hasattr(model, "solver")
 
 
 @pytest.fixture(params=ESTIMATORS, ids=lambda model: type(model).__name__ + "-sgd" * is_sgd(model))
@@ -68,12 +65,11 @@ def case(request):
     return model, *(classification() if is_classifier(model) else regression())
 
 
-def scores(model, X):
-    return getattr(model, "decision_function", model.predict)(X)
-
-
 def refit(model, X, y, new, weights=None, **parameters):
-    return scores(clone(model).set_params(**parameters).fit(X, y, sample_weight=weights), new)
+    model = clone(model).set_params(**parameters).fit(X, y, sample_weight=weights)
+    if is_sgd(model) and model.kernel != "sigmoid":
+        assert model.solver_ == "sgd" and model.converged_
+    return scores(model, new)
 
 
 def slack(model):
@@ -89,7 +85,7 @@ def test_shifted_data(case, shift, dtype):
     assert_allclose(refit(model, far, y, far), refit(model, near, y, near), atol=slack(model))
 
 
-@pytest.mark.parametrize("model", [SVC(), SGD_CLASSIFIER, KernelClassifier()], ids=repr)
+@pytest.mark.parametrize("model", [SVC(), *slow([SGD_CLASSIFIER]), KernelClassifier()], ids=repr)
 def test_overlapping_classes_at_large_C(model):
     X, y = classification(280)
     theirs, ours = svm.SVC(C=1e5, gamma=1e-3).fit(X, y), clone(model).set_params(C=1e5, gamma=1e-3).fit(X, y)
@@ -118,8 +114,17 @@ def test_one_column_near_1e7(model):
     X[:, 1] = 1e7 * (1 + X[:, 1] / 10)
     with warnings.catch_warnings(record=True, action="always") as caught:
         model = clone(model).set_params(kernel="linear", C=25).fit(X, y)
-    assert model.converged_ or "Scale the features" in str(caught[-1].message)
-    assert np.isfinite(scores(model, X)).all()
+    assert np.isfinite(scores(model, X)).all() and bool(caught) != model.converged_
+    if caught:
+        assert "Scale the features" in str(caught[-1].message)
+        return
+    # A claim to have converged must stand against the best model that ignores that column.
+    rival = svm.SVC(kernel="linear", C=25).fit(X[:, ::2], y)
+    reached, bound = (
+        np.sum(own.coef_**2) / 2 + 25 * LOSSES["hinge"](y, scores(own, rows)).sum()
+        for own, rows in ((model, X), (rival, X[:, ::2]))
+    )
+    assert reached < 1.01 * bound
 
 
 @pytest.mark.slow
@@ -159,15 +164,22 @@ def test_stiff_ridge_on_15000_rows():
     assert_allclose(model.predict(X), fitted, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_sigmoid_and_asymmetric_kernels(case):
+def test_sigmoid_kernel(case):
     model, X, y = case
+    if is_sgd(model):
+        model.set_params(max_iter=1000)  # there is no minimum to converge to
     assert np.isfinite(refit(model, X, y, X, kernel="sigmoid", gamma=2.0, coef0=-1)).all()
+
+
+def test_an_asymmetric_kernel_is_named(case):
+    model, X, y = case
     with pytest.raises(ValueError, match="not symmetric"):
         model.set_params(kernel="precomputed").fit(np.tril(rbf_kernel(X)), y)
 
 
-@pytest.mark.parametrize("model", [SVC(), SGD_CLASSIFIER, KernelClassifier()], ids=repr)
+@pytest.mark.parametrize("model", [SVC(), *slow([SGD_CLASSIFIER]), KernelClassifier()], ids=repr)
 def test_every_row_twice_and_one_pair_opposed(model):
     X, y = classification(60)
     X, y = np.tile(X, (2, 1)), np.concatenate([y, -y[:1], y[1:]])
@@ -180,13 +192,14 @@ def test_constant_X(case):
     assert model.fit(np.full_like(X, 0.1), y).kernel_.gamma == 1 and np.isfinite(scores(model, X)).all()
 
 
-@pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.parametrize("n_classes", [2, *slow([3])])
 @pytest.mark.parametrize("model", [SVC(), KernelClassifier(), KernelClassifier("squared_hinge")], ids=repr)
 def test_hard_margin_on_classes_that_overlap(model, n_classes):
     with pytest.raises(ValueError, match="cannot be separated"):
         clone(model).set_params(kernel="linear", C=np.inf).fit(*classification(n_classes=n_classes))
 
 
+@pytest.mark.slow
 def test_joint_hard_margin_separates():
     X, y = classification(n_classes=3)
     assert KernelClassifier(C=np.inf, gamma=5).fit(X, y).score(X, y) == 1
@@ -301,6 +314,7 @@ def test_any_batch_gives_the_same_values(case):
             scores(model, row)
 
 
+@pytest.mark.slow
 def test_untidy_and_very_wide_sparse_rows(case):
     model, X, y = case
     columns = np.tile(np.array([1_399_999, 5, 70_000, 5], np.int64), len(X))
@@ -325,21 +339,9 @@ def test_other_dtypes_read_only_arrays_and_swapped_columns(case):
 
 def test_precomputed_kernel_in_cross_validation(case):
     model, X, y = case
-    method = "decision_function" if hasattr(model, "decision_function") else "predict"
-    named = cross_val_predict(
-        model.set_params(gamma=0.3),
-        X,
-        y,
-        cv=3,
-        method="predict" if isinstance(model, OneClassSVM) else method,
-    )
-    table = cross_val_predict(
-        model.set_params(kernel="precomputed"),
-        rbf_kernel(X, gamma=0.3),
-        y,
-        cv=3,
-        method="predict" if isinstance(model, OneClassSVM) else method,
-    )
+    options = {"cv": 3, "method": "decision_function" if is_classifier(model) else "predict"}
+    named = cross_val_predict(model.set_params(gamma=0.3), X, y, **options)
+    table = cross_val_predict(model.set_params(kernel="precomputed"), rbf_kernel(X, gamma=0.3), y, **options)
     assert_allclose(table, named, atol=slack(model))
 
 
@@ -373,7 +375,9 @@ def test_worker_processes_give_the_results_of_taking_turns():
 
 
 @pytest.mark.parametrize(
-    "model", [SVR(C=1e6, tol=1e-9), KernelRegressor(max_iter=10**6, tol=1e-12, n_centers=64)], ids=repr
+    "model",
+    [SVR(C=1e6, tol=1e-9), *slow([KernelRegressor(max_iter=10**6, tol=1e-12, n_centers=64)])],
+    ids=repr,
 )
 def test_ctrl_c_stops_a_fit_at_its_next_step(model, monkeypatch):
     reports = []
@@ -430,7 +434,7 @@ def test_ten_times_the_rows_stay_within_the_budget_under_a_cap(model, n_features
     assert int(output) <= 400
 
 
-@pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.parametrize("n_classes", [2, *slow([3])])
 def test_float32_sums_of_a_wide_kernel_keep_their_digits(n_classes):
     X, y = classification(1700, n_classes=n_classes)
     model = SVC(C=30, gamma=0.02, decision_function_shape="ovo").fit(X, y)

@@ -1,11 +1,12 @@
 """The hard inputs again, through the functional core and the command line."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from problems import LOSSES, classification, objective, regression
+from problems import LOSSES, classification, objective, regression, slow
 from sklearn import svm
 
 import kernax
@@ -15,14 +16,16 @@ from kernax.kernels import RBF, Linear, Polynomial, Sigmoid
 from kernax.losses import EpsilonInsensitive, Hinge, Squared
 
 
-@pytest.fixture(params=["sgd", "exact"])
+@pytest.fixture(params=[*slow(["sgd"]), "exact"])
 def solver(request):
     return request.param
 
 
 @pytest.fixture
 def fit(solver):
-    return lambda *arguments, **options: kernax.fit(*arguments, solver=solver, n_centers="all", **options)
+    """With a limit on epochs, steps that fail are not finished by the exact solver, which would hide them."""
+    limit = 100_000 if solver == "sgd" else None
+    return functools.partial(kernax.fit, solver=solver, n_centers="all", max_iter=limit)
 
 
 @pytest.fixture
@@ -47,15 +50,14 @@ def command(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("shift", [1e4, 1e9])
-def test_shifted_data(fit, slack, command, shift):
+def test_shifted_data(fit, slack, shift):
     X, y = regression()
     expected = svm.SVR(gamma=0.5).fit(X, y).predict(X)
     assert_allclose(fit(RBF(0.5), EpsilonInsensitive(), X + shift, y)(X + shift), expected, atol=slack)
-    assert_allclose(command("-s 3 -g 0.5", X + shift, y), expected, atol=0.01)
 
 
 @pytest.mark.usefixtures("float64")
-def test_overlapping_classes_at_large_C(fit, command):
+def test_overlapping_classes_at_large_C(fit):
     X, y = classification(140)
     theirs, ours = svm.SVC(C=1e5, gamma=1e-3).fit(X, y), fit(RBF(1e-3), Hinge(), X, y, C=1e5)
     reached, best = (
@@ -66,15 +68,11 @@ def test_overlapping_classes_at_large_C(fit, command):
         ]
     )
     assert ours.converged and reached <= 1.01 * best
-    assert np.mean(command("-c 1e5 -g 1e-3", X, y) == theirs.predict(X)) > 0.98
 
 
-def test_overflow_is_named_and_never_called_converged(fit, command):
+def test_overflow_is_never_called_converged(fit):
     x = np.arange(5.0)
     assert not fit(Polynomial(degree=400), EpsilonInsensitive(), x[:, None], x).converged
-    with pytest.raises(SystemExit, match="overflow"):
-        command("-s 3 -t 1 -d 400", x[:, None], x)
-    assert not Path("model").exists()
 
 
 @pytest.mark.usefixtures("float64")
@@ -87,39 +85,59 @@ def test_ridge_on_repeated_rows_without_a_penalty(command):
     assert_allclose(command("--ridge 0 -g 1", X, y), expected, atol=1e-3)
 
 
-def test_sigmoid_and_asymmetric_kernels(fit, command):
+def test_sigmoid_kernel(solver):
     X, y = classification()
-    assert np.isfinite(fit(Sigmoid(2.0, -1.0), Hinge(), X, y)(X)).all()
-    assert set(command("-t 3 -g 2 -r -1", X, y)) == {-1, 1}
-    table = np.column_stack([np.arange(1, 121), np.tril(X @ X.T)])
-    with pytest.raises(SystemExit, match="not symmetric"):
-        command("-t 4", table, y, indices=range(121))
+    assert np.isfinite(kernax.fit(Sigmoid(2.0, -1.0), Hinge(), X, y, solver=solver, n_centers="all")(X)).all()
 
 
-def test_every_row_twice_and_one_pair_opposed(fit, slack, command):
+def test_every_row_twice_and_one_pair_opposed(fit, slack):
     X, y = classification(60)
     X, y = np.tile(X, (2, 1)), np.concatenate([y, -y[:1], y[1:]])
     expected = svm.SVC(gamma=0.5).fit(X, y).decision_function(X)
     assert_allclose(fit(RBF(0.5), Hinge(), X, y)(X), expected, atol=slack)
-    assert_array_equal(command("-g 0.5", X, y), np.sign(expected))
 
 
-def test_hard_margin_on_classes_that_overlap(fit, command):
+def test_hard_margin_on_classes_that_overlap(fit):
     X, y = classification()
     with pytest.raises(ValueError, match="cannot be separated"):
         fit(Linear(), Hinge(), X, y, C=np.inf)
-    with pytest.raises(SystemExit, match="cannot be separated"):
-        command("-t 0 -c inf", X, y)
 
 
-def test_zero_and_whole_number_weights(fit, slack, command):
+def test_zero_and_whole_number_weights(fit, slack):
     X, y = regression()
     counts = np.arange(len(y)) % 4
     expected = svm.SVR(gamma=0.5).fit(np.repeat(X, counts, axis=0), np.repeat(y, counts)).predict(X)
     model = fit(RBF(0.5), EpsilonInsensitive(), X, y, sample_weight=counts)
     assert_allclose(model(X), expected, atol=slack)
     assert not np.asarray(model.coef)[counts == 0].any()
-    assert_allclose(command("-s 3 -g 0.5", X, y, counts), expected, atol=0.01)
+
+
+def test_the_command_on_shifted_weighted_and_constant_data(command):
+    (X, y), counts = regression(), np.arange(120) % 4
+    expected = svm.SVR(gamma=0.5).fit(np.repeat(X, counts, axis=0), np.repeat(y, counts)).predict(X)
+    for shift in 0, 1e4, 1e9:
+        assert_allclose(command("-s 3 -g 0.5", X + shift, y, counts), expected, atol=0.01)
+    assert np.all(command("-s 3", X, np.full(120, 3.5)) == 3.5)
+
+
+def test_the_command_on_large_C_opposed_repeats_and_a_sigmoid_kernel(command):
+    X, y = classification(140)
+    assert np.mean(command("-c 1e5 -g 1e-3", X, y) == svm.SVC(C=1e5, gamma=1e-3).fit(X, y).predict(X)) > 0.98
+    assert set(command("-t 3 -g 2 -r -1", X, y)) == {-1, 1}
+    X, y = classification(60)
+    X, y = np.tile(X, (2, 1)), np.concatenate([y, -y[:1], y[1:]])
+    assert_array_equal(command("-g 0.5", X, y), svm.SVC(gamma=0.5).fit(X, y).predict(X))
+
+
+def test_the_command_names_impossible_problems_and_writes_no_model(command):
+    (X, y), x = classification(), np.arange(5.0)
+    with pytest.raises(SystemExit, match="overflow"):
+        command("-s 3 -t 1 -d 400", x[:, None], x)
+    with pytest.raises(SystemExit, match="cannot be separated"):
+        command("-t 0 -c inf", X, y)
+    with pytest.raises(SystemExit, match="not symmetric"):
+        command("-t 4", np.column_stack([np.arange(1, 121), np.tril(X @ X.T)]), y, indices=range(121))
+    assert not Path("model").exists()
 
 
 def test_a_class_of_weight_zero_is_absent(command):
@@ -140,18 +158,18 @@ def test_a_class_of_weight_zero_is_absent(command):
         (lambda X, y: (X, 0 * y, None), "y must be -1 or", "two classes"),
     ],
 )
-def test_unusable_data_is_named(fit, command, spoil, in_the_core, in_a_file):
+def test_unusable_data_is_named(command, spoil, in_the_core, in_a_file):
     X, y, weights = spoil(*classification())
     with pytest.raises(ValueError, match=in_the_core):
-        fit(RBF(), Hinge(), X, y, sample_weight=weights)
+        kernax.fit(RBF(), Hinge(), X, y, sample_weight=weights)
     with pytest.raises(SystemExit, match=in_a_file):
         command("", X, y, weights)
 
 
-def test_constant_target(fit, command):
+def test_constant_target(fit):
     X, y = regression()[0], np.full(120, 3.5)
     model = fit(RBF(), EpsilonInsensitive(), X, y)
-    assert not np.any(model.coef) and np.all(model(X) == 3.5) and np.all(command("-s 3", X, y) == 3.5)
+    assert not np.any(model.coef) and np.all(model(X) == 3.5)
 
 
 @pytest.mark.parametrize("nu", [1.0, 0.3, 1e-6])

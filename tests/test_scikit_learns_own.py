@@ -46,13 +46,14 @@ def test_only_the_known_differences_fail(module, tmp_path):
         "-m",
         "pytest",
         "-q",
-        "-rf",
+        "-rfp",
         "--tb=line",
         "-p",
         Path(__file__).stem,
         "--pyargs",
     ]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    paths = [str(Path(__file__).parent), *sys.path]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     output = subprocess.run(
         [*command, f"sklearn.{module}", "-k", "not linearsv and not liblinear"],
         cwd=tmp_path,
@@ -62,4 +63,7 @@ def test_only_the_known_differences_fail(module, tmp_path):
         check=False,
     ).stdout
     assert re.search(r"\d+ passed", output) and " error" not in output.splitlines()[-1], output
-    assert set(re.findall(r"^FAILED \S*::(\w+)", output, re.MULTILINE)) <= set(KNOWN_DIFFERENCES), output
+    failed, passed = (
+        set(re.findall(rf"^{word} \S*::(\w+)", output, re.MULTILINE)) for word in ("FAILED", "PASSED")
+    )
+    assert failed == KNOWN_DIFFERENCES.keys() & (failed | passed), output

@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from problems import classification, regression
+from problems import classification, regression, scores, slow
 from scipy import sparse
-from sklearn import svm
+from sklearn import config_context, kernel_ridge, svm
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import additive_chi2_kernel, rbf_kernel
 
 import kernax
-from kernax.estimators.probability import couple, fit_sigmoid
+from kernax.matrices.cache import PageCache
+from kernax.solvers.dual import solver
 
 NAMES = ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"]
 
@@ -26,11 +26,7 @@ def both(name, X, y, sample_weight=None, **parameters):
     return [getattr(library, name)(**parameters).fit(X, y, sample_weight) for library in (kernax, svm)]
 
 
-def scores(model, X):
-    return getattr(model, "decision_function", model.predict)(X)
-
-
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["SVC", *slow(NAMES[1:])])
 @given(st.integers(0, 999), st.sampled_from(["rbf", "poly", "linear"]), st.floats(0.05, 30), st.booleans())
 def test_random_problems_have_libsvms_answer(name, seed, kernel, C, is_weighted):
     X, y = data_for(name, 75 + seed % 60, seed)
@@ -43,7 +39,7 @@ def test_random_problems_have_libsvms_answer(name, seed, kernel, C, is_weighted)
     assert_allclose(scores(ours, X), scores(theirs, X), atol=5e-3 * max(1, np.abs(scores(theirs, X)).max()))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["SVC", *slow(NAMES[1:])])
 def test_problems_of_many_working_sets(name):
     X, y = data_for(name, 2500)
     ours, theirs = both(name, X, y, gamma=1)
@@ -52,11 +48,17 @@ def test_problems_of_many_working_sets(name):
     assert_allclose(ours.n_support_, theirs.n_support_, rtol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"cache_size": 24}, {"shrinking": False}], ids=str)
-def test_optimality_conditions_hold_with_any_cache(settings):
+def test_optimality_conditions_hold_with_any_cache(settings, monkeypatch):
+    runs, run = [], solver.run
+    monkeypatch.setattr(solver, "run", lambda *arguments: runs.append(run(*arguments)) or runs[-1])
     X, y = classification(4000, n_classes=3)
     X = X @ np.random.default_rng(0).normal(size=(3, 400)) / 20
     model = kernax.SVC(gamma=2, decision_function_shape="ovo", **settings).fit(X, y)
+    cache = runs[-1].cache
+    if "cache_size" in settings:  # the ring is too small for the matrix, so it must have been overwritten
+        assert isinstance(cache, PageCache) and cache.n_written > len(cache.pages)
     coef, K = np.zeros((2, len(y))), rbf_kernel(X, gamma=2)
     coef[:, model.support_] = model.dual_coef_
     for pair, (first, second) in enumerate([(0, 1), (0, 2), (1, 2)]):
@@ -67,6 +69,7 @@ def test_optimality_conditions_hold_with_any_cache(settings):
         assert margins[(signs != 0) & (abs(a) < 1)].min() > 1 - 1.2e-3 and margins[a != 0].max() < 1 + 1.2e-3
 
 
+@pytest.mark.slow
 def test_one_problem_on_long_rows_matches_libsvm():
     X, y = classification(3000)
     X = X @ np.random.default_rng(0).normal(size=(3, 400)) / 20
@@ -136,7 +139,7 @@ def test_rows_and_classes_of_weight_zero_are_absent():
     assert_array_equal(weighted.support_, np.flatnonzero(kept)[trimmed.support_])
 
 
-@pytest.mark.parametrize("n", [100, 2000])
+@pytest.mark.parametrize("n", [100, *slow([2000])])
 def test_hard_margin_separates_or_says_that_it_cannot(n):
     X, noisy = classification(n)
     y = np.sign(X[:, 0])
@@ -157,30 +160,7 @@ def test_warm_start_takes_fewer_steps_to_the_same_model(name):
     assert_allclose(scores(warm.set_params(**changed).fit(X, y), X), scores(cold, X), atol=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize(("name", "n_classes"), [("SVC", 2), ("SVC", 4), ("NuSVC", 3)])
-def test_probabilities_are_as_good_as_libsvms(name, n_classes):
-    if "probability" not in svm.SVC().get_params():
-        pytest.skip("this scikit-learn has dropped probabilities")
-    X, y = classification(700, n_classes=n_classes)
-    ours, theirs = (
-        model.predict_proba(X[280:])
-        for model in both(name, X[:280], y[:280], probability=True, random_state=0)
-    )
-    assert_allclose(ours.sum(axis=1), 1)
-    assert np.abs(ours - theirs).mean() < 0.03
-    assert log_loss(y[280:], ours) < 1.05 * log_loss(y[280:], theirs)
-
-
-def test_sigmoid_and_coupling_recover_the_truth():
-    rng = np.random.default_rng(0)
-    values = rng.normal(size=20000) * 50
-    signs = np.where(rng.random(20000) < 1 / (1 + np.exp(-0.04 * values + 0.5)), 1, -1)
-    assert_allclose(fit_sigmoid(values, signs, np.ones(20000)), [-0.04, 0.5], rtol=0.1)
-    truth, (first, second) = rng.dirichlet(np.ones(5), size=9), np.triu_indices(5, 1)
-    assert_allclose(couple(truth[:, first] / (truth[:, first] + truth[:, second]), 5), truth, atol=1e-9)
-
-
+@pytest.mark.slow
 def test_wide_sparse_rows_match_libsvm():
     rng = np.random.default_rng(0)
     y = rng.integers(3, size=1300)
@@ -202,13 +182,42 @@ def test_a_kernel_with_a_zero_diagonal(name):
     assert_allclose(scores(ours, K), scores(theirs, K), atol=2e-3)
 
 
-def test_degenerate_problems():
-    X, y = regression(50)
-    constant = kernax.SVR().fit(X, np.full(50, 3.0))
-    assert len(constant.support_) == 0 and np.all(constant.predict(X) == 3)
-    for rows, nu in (X, 1), (X, 1e-4), (0 * X, 0.5):
-        assert np.isfinite(kernax.OneClassSVM(nu=nu).fit(rows).offset_).all()
-    assert np.isfinite(kernax.SVR(kernel="sigmoid", gamma=1).fit(X, y).predict(X)).all()
+@pytest.mark.parametrize(("n_rare", "advice"), [(12, "0.2"), (40, "0.666"), (1, "0.0166")])
+@pytest.mark.filterwarnings("ignore:NuSVC found no margin")
+def test_the_largest_nu_that_is_advised_is_accepted(n_rare, advice):
+    X, y = classification()[0], np.arange(120) < n_rare
+    with pytest.raises(ValueError, match=f"Use nu <= {advice},"):
+        kernax.NuSVC(nu=0.9).fit(X, y)
+    assert len(kernax.NuSVC(nu=float(advice)).fit(X, y).support_) >= 120 * float(advice)
+
+
+@pytest.mark.parametrize("name", [*NAMES, "KernelRidge"])
+def test_scikit_learns_default_parameters_mean_the_same(name):
+    X, y = data_for(name, 120)
+    theirs = getattr(svm, name, kernel_ridge.KernelRidge)().fit(X, y)
+    ours = getattr(kernax, name)(**theirs.get_params()).fit(X, y)
+    assert_allclose(scores(ours, X), scores(theirs, X), atol=0.01)
+    assert not hasattr(ours, "predict_proba")
+
+
+@pytest.mark.parametrize("interface", ["spmatrix", "sparray"])
+def test_sparse_attributes_are_of_scikit_learns_class(interface, tmp_path):
+    X, y = classification()
+    with config_context(sparse_interface=interface):
+        ours, theirs = both("SVC", sparse.coo_matrix(X), y, kernel="linear")
+        kernax.save(ours, tmp_path / "model")
+        for attribute in "support_vectors_", "dual_coef_", "coef_":
+            for model in ours, kernax.load(tmp_path / "model"):
+                assert type(getattr(model, attribute)) is type(getattr(theirs, attribute))
+
+
+@pytest.mark.parametrize("kind", ["coo_matrix", "coo_array", "dia_matrix", "bsr_array", "dok_matrix"])
+@pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
+def test_a_kernel_function_takes_any_sparse_format(kind):
+    X, y = classification()
+    rows = getattr(sparse, kind)(X)
+    model = kernax.SVC(kernel=lambda A, B: A * B.T if kind.endswith("matrix") else A @ B.T).fit(rows, y)
+    assert_allclose(scores(model, rows), scores(svm.SVC(kernel="linear").fit(X, y), X), atol=0.01)
 
 
 def test_limits_are_reported():
@@ -216,12 +225,11 @@ def test_limits_are_reported():
     with pytest.warns(ConvergenceWarning, match="StandardScaler"):
         model = kernax.SVC(max_iter=5).fit(X, y)
     assert model.fit_status_ == 1 and model.n_iter_ == [5] and model.gap_ > 1e-3
-    with pytest.raises(ValueError, match=r"Use nu <= 0\.2"):
-        kernax.NuSVC().fit(X, np.arange(120) < 12)
     with pytest.raises(MemoryError, match="KernelClassifier"):
         kernax.SVC().fit(np.arange(15000.0)[:, None], np.arange(15000) // 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{}, {"kernel": rbf_kernel, "memory_budget": 3}], ids=["named", "on-demand"]
 )
