@@ -3,6 +3,7 @@
 Concrete data is shaped with NumPy, because every eager JAX operation compiles for each new shape.
 """
 
+import functools
 import math
 from types import ModuleType
 from typing import Any
@@ -21,13 +22,18 @@ type Rows = Any
 
 def namespace(*trees: Any) -> ModuleType:
     """The array library to shape `trees` with."""
-    kinds = set(map(type, jax.tree.leaves(trees)))
-    return jnp if any(issubclass(kind, jax.core.Tracer) for kind in kinds) else np
+    kinds = frozenset(map(type, jax.tree.leaves(trees)))
+    return jnp if _has_tracer(kinds) else np
+
+
+@functools.cache
+def _has_tracer(kinds: frozenset[type]) -> bool:
+    return any(issubclass(kind, jax.core.Tracer) for kind in kinds)
 
 
 def is_resident(array: Array) -> bool:
     """Whether NumPy would have to fetch this array from an accelerator, or from several devices."""
-    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+    if type(array) is np.ndarray or not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
         return False
     devices = array.devices()
     return len(devices) > 1 or next(iter(devices)).platform != "cpu"
@@ -106,7 +112,9 @@ def bucket(size: int, at_least: int = 72) -> int:
 
 def pad(array: Array, length: int) -> Array:
     """Extend the leading axis to `length` with zeros."""
-    return home(array).pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))
+    if home(array) is np:  # `np.pad` takes ten times as long on a small array
+        return np.concatenate([array, np.zeros((length - len(array), *array.shape[1:]), array.dtype)])
+    return jnp.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))
 
 
 def tile_length(length: int, at_most: int) -> int:

@@ -7,9 +7,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from kernax._arrays import namespace
 from kernax._hardware import Hardware
-from kernax._programs import Call, program_for
+from kernax._programs import ArrayType, Call, program_for
 
 
 def full_precision() -> AbstractContextManager:
@@ -42,7 +44,7 @@ def compiled[Function: Callable[..., Any]](
             hardware = Hardware.current()
             if jax.config.jax_disable_jit or is_traced(leaves) or not _is_on_one_device(leaves, hardware):
                 return jitted(*args, **kwargs)
-            types = tuple(map(jax.typeof, leaves))
+            types = tuple(map(ArrayType.of, leaves))
             call = Call(precise, statics, structure, types, donate, hardware, jax.config.jax_enable_x64)
             program = program_for(call)
             return program.structure.unflatten(program.executable(*leaves))
@@ -60,5 +62,4 @@ def _is_on_one_device(leaves: list[Any], hardware: Hardware) -> bool:
 
 def is_traced(*trees: Any) -> bool:
     """Whether the values are out of Python's reach. Under `jit`, even work on constants is."""
-    constant = jax.lax.stop_gradient(False)
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((trees, constant)))
+    return namespace(trees, jax.lax.stop_gradient(False)) is jnp

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.experimental import serialize_executable
 
 from kernax import _signature, _store
@@ -20,6 +21,19 @@ from kernax._hardware import Hardware
 MOST_LOADED = 256
 
 
+class ArrayType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    weak_type: bool
+
+    @classmethod
+    def of(cls, leaf: Any) -> "ArrayType":
+        if type(leaf) is np.ndarray:  # `jax.typeof` is slow on these, and a call has dozens
+            return cls(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), False)
+        own = jax.typeof(leaf)
+        return cls(own.shape, own.dtype, own.weak_type)
+
+
 class Call(NamedTuple):
     """A call without its arrays' values. Equal calls run the same program."""
 
@@ -27,7 +41,7 @@ class Call(NamedTuple):
     statics: tuple[tuple[str, Any], ...]
     structure: Any
     """Of the other arguments, by name."""
-    types: tuple[Any, ...]
+    types: tuple[ArrayType, ...]
     """Of their leaves."""
     donated: tuple[str, ...]
     hardware: Hardware

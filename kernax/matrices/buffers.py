@@ -58,7 +58,7 @@ def to_buffer(
 ) -> Rows:
     """`rows[index] − origin`, subtracted before the cast to `dtype`, in a device array of `length` rows.
 
-    A `width` pads the features too. With several devices each has a copy, unless the rows are dealt out among them.
+    A `width` pads the features too. With several devices each has a copy, unless the rows are dealt out.
     """
     hardware = Hardware.current()
     sharding = hardware.sharding(is_dealt) if len(hardware.devices) > 1 else None

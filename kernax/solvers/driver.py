@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import multihost_utils
 from tqdm.auto import tqdm
 
-from kernax._arrays import Array, widest_float
+from kernax._arrays import Array, on_host, widest_float
 from kernax._compile import compiled, is_traced
 from kernax._hardware import Hardware, using
 from kernax.solvers.checkpoint import Checkpoint
@@ -138,13 +138,13 @@ def drive[AnyState: State](
     """Call `advance(state, n_steps)` until the state is done or the time is up."""
     checkpoint = None if progress.is_late else progress.checkpoint
     state = checkpoint.resume(state) if checkpoint else state
-    status = jax.device_get(state.status)
+    status = on_host(state.status)
     while not (status.done or progress.is_late):
         called = time.perf_counter()
         state = advance(state, n_steps)
-        status = jax.device_get(state.status)
+        status = on_host(state.status)
         seconds = progress.agree_on_time(time.perf_counter() - called)
-        n_steps = int(np.clip(n_steps * SECONDS_PER_CALL / seconds, 1, min(16 * n_steps, 2**30)))
+        n_steps = max(int(min(n_steps * SECONDS_PER_CALL / seconds, 16 * n_steps, 2**30)), 1)
         if checkpoint:
             checkpoint.offer(state, is_needed=status.done or progress.is_late)
         progress.report(status)

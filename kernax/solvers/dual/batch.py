@@ -71,9 +71,8 @@ class Batch(PyTree):
         return stack.replace(variables=variables, size=size, tol=tol)
 
     def start(self, coef: Array, cache: Any) -> BatchState:
-        inner = jax.tree.map(
-            lambda leaf: np.zeros(leaf.shape, leaf.dtype), _first_state.eval_shape(self, coef)
-        )
+        # The first step replaces this with the first problem's own start.
+        inner = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.problem(0).start(coef[0]))
         numbers, counts = np.zeros(len(coef), coef.dtype), np.zeros(len(coef), np.int32)
         intercepts = np.zeros((len(coef), self.problems.n_groups), coef.dtype)
         outcome = Outcome(coef, 0 * coef, intercepts, numbers, numbers, counts, counts > 0)
@@ -138,8 +137,3 @@ class SideBySide(PyTree):
         return LanesState(
             lanes, Status(lanes.status.gap.max(), lanes.status.n_iter.sum(), lanes.status.done.all())
         )
-
-
-@jax.jit
-def _first_state(batch: Batch, start: Array) -> DualState:
-    return batch.problem(0).start(start[0])

@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from kernax._arrays import Array, count_rows, take
+from kernax._arrays import Array, count_rows, namespace, take
 from kernax._pytree import PyTree, static
 from kernax.matrices.matrix import KernelMatrix, Selection, rounding
 from kernax.solvers.driver import Status
@@ -57,15 +58,15 @@ class Decomposition(PyTree):
     has_slack: bool = static()
 
     def start(self, coef: Array) -> DualState:
-        y = self.variables.y
+        y, xp = self.variables.y, namespace(coef, self.size)
         return DualState(
             point=Point(coef, y),
-            checked=Point(jnp.zeros_like(coef), y),
-            is_active=jnp.arange(len(y)) < self.size,
-            is_checking=jnp.bool_(True),
+            checked=Point(xp.zeros_like(coef), y),
+            is_active=xp.arange(len(y)) < self.size,
+            is_checking=np.True_,
             check_below=self.tol,
-            stalls=jnp.int32(0),
-            working_set=jnp.full(self.set_size, len(y), jnp.int32),
+            stalls=np.int32(0),
+            working_set=xp.full(self.set_size, len(y), np.int32),
             status=Status.initial(y.dtype),
         )
 

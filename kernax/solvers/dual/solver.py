@@ -1,6 +1,7 @@
 """The way in: from a list of problems to batches, in the precision that they need."""
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -29,6 +30,8 @@ GPU_SET_SIZE = 1024
 GPU_LANES = 264
 # Problems up to this long spend much of their time in SMO, which uses one core, so they run side by side.
 SHARED_CORES = 18432
+# Fewer variables than this are solved in the time that it takes to start a thread.
+VARIABLES_PER_THREAD = 1728
 # Most small problems end within this many steps, and so in one call.
 FIRST_STEPS = 4
 # The limit on SMO's steps, which only ends hopeless fits. A small problem counts as 1,000 rows more.
@@ -90,7 +93,7 @@ class DualSolver:
         if count > 10 and max(sizes) <= WHOLE:  # many problems repay a closer fit
             step = 288 if max(sizes) > 288 else 96 if count < 300 else 32
             length = -(-max(sizes) // step) * step
-        variables, start = _stack([(problem.variables, problem.start) for problem in problems], length)
+        variables, start = _stack(problems, length)
         dtype, xp = start.dtype, namespace([problem.tol for problem in problems])
         max_iter = steps_per_row * (1000 + max(sizes)) if options.max_iter is None else options.max_iter
         stack = Decomposition(
@@ -113,10 +116,11 @@ class DualSolver:
         )
         n_lanes = self._count_lanes(count, length)
         lanes = self._run([_lane(stack, start, lane, n_lanes) for lane in range(n_lanes)])
+        rows = [list(zip(*lane, strict=True)) for lane in lanes]
         outcomes = []
         for number, size in enumerate(sizes):
-            row = Outcome._make(field[number // n_lanes] for field in lanes[number % n_lanes])
-            outcomes.append(row._replace(coef=row.coef[:size], residual=row.residual[:size]))
+            coef, residual, *rest = rows[number % n_lanes][number // n_lanes]
+            outcomes.append(Outcome(coef[:size], residual[:size], *rest))
         return outcomes
 
     def _count_lanes(self, count: int, length: int) -> int:
@@ -133,7 +137,7 @@ class DualSolver:
         is_shareable = isinstance(self._cache, NoCache) and not self._matrix.kernel.contains(HostKernel)
         if length > SHARED_CORES or not is_shareable:
             return 1
-        return max(min(os.cpu_count() or 1, count if length > 576 else count // 16), 1)
+        return max(min(os.cpu_count() or 1, count, count * length // VARIABLES_PER_THREAD), 1)
 
     def _run(self, lanes: list[tuple[Batch, Array]]) -> list[Outcome]:
         progress, is_gpu = self.options.progress, self._matrix.hardware.is_gpu
@@ -146,6 +150,7 @@ class DualSolver:
 
         def run_lane(batch: Batch, start: Array) -> Outcome:
             first_steps = FIRST_STEPS if batch.sets_per_step == SETS_PER_STEP else 1
+            first_steps *= max(1152 // start.shape[1], 1)  # a step is one problem, however short
             state = run(batch, batch.start(start, self._cache), progress, first_steps)
             self._cache = state.cache
             return on_host(state.outcome)
@@ -162,22 +167,24 @@ def _lane(stack: Decomposition, start: Array, lane: int, n_lanes: int) -> tuple[
 
 
 def _is_coarse(problem: Problem, outcome: Outcome) -> bool:
-    return not outcome.noise <= problem.tol or outcome.is_inseparable or not np.isfinite(outcome.gap)
+    return not outcome.noise <= problem.tol or outcome.is_inseparable or not math.isfinite(outcome.gap)
 
 
-def _stack(trees: Sequence[tuple[Variables, Array]], length: int) -> tuple[Variables, Array]:
-    """Pad every field with zeros, which leaves a variable no room to move."""
-    xp, sizes = namespace(trees), [len(start) for _, start in trees]
+def _stack(problems: Sequence[Problem], length: int) -> tuple[Variables, Array]:
+    """The variables and starts, each padded with zeros, which leave a variable no room to move."""
+    sizes, starts = [len(problem.start) for problem in problems], [problem.start for problem in problems]
+    is_real = np.arange(length) < np.array(sizes)[:, None]
 
-    def stack(*fields: Array) -> Array:
-        dtype = np.int32 if jnp.issubdtype(jnp.result_type(fields[0]), jnp.integer) else trees[0][1].dtype
+    def stack(fields: Sequence[Array]) -> Array:
+        xp = namespace(fields)
+        dtype = np.int32 if jnp.issubdtype(jnp.result_type(fields[0]), jnp.integer) else starts[0].dtype
         if xp is jnp:
             return jnp.stack(
                 [pad(jnp.full(size, field, dtype), length) for size, field in zip(sizes, fields, strict=True)]
             )
-        table = np.zeros((len(fields), length), dtype)
-        for row, size, field in zip(table, sizes, fields, strict=True):
-            row[:size] = field
+        table = np.zeros(is_real.shape, dtype)
+        table[is_real] = np.concatenate(fields) if np.ndim(fields[0]) else np.repeat(fields, sizes)
         return table
 
-    return jax.tree.map(stack, *trees)
+    fields = zip(*(problem.variables for problem in problems), strict=True)
+    return Variables._make(map(stack, fields)), stack(starts)
