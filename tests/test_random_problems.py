@@ -3,88 +3,18 @@
 Set KERNAX_PROBLEMS for the long mode: `make test-long` tries 5,000.
 """
 
-import functools
 import itertools
-import os
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from problems import LOSSES
+from problems import LOSSES, scores, slow
+from random_problems import TELLING_SEEDS, Problem, gram, seeds
 from scipy import sparse
 from sklearn import svm
 from sklearn.base import clone, is_classifier
-from sklearn.metrics.pairwise import pairwise_kernels
 
-import kernax
-
-N_PROBLEMS = int(os.environ.get("KERNAX_PROBLEMS", "24"))
-KINDS = ["SVC", "SVR", "KernelRidge", "NuSVC", "NuSVR", "OneClassSVM", "KernelClassifier", "KernelRegressor"]
-# The first problems share their shapes, so that the short mode compiles little.
-N_PLAIN = 24
-# These reach faults of rounding: a variable paired with itself, and long float32 sums of one sign.
-TELLING_SEEDS = {1849, 2020, 2785}
-
-
-class Problem:
-    def __init__(self, seed):
-        self.random = random = np.random.default_rng(seed)
-        self.kind, is_plain = KINDS[seed % 8], seed < N_PLAIN
-        is_stochastic, is_large = seed % 8 >= 6, not is_plain and seed % 101 == 0
-        n = (
-            random.integers(1800, 2300)
-            if is_large
-            else random.integers(80, 140)
-            if is_plain or is_stochastic
-            else random.integers(12, 280)
-        )
-        d = 3 if is_plain or is_stochastic or is_large else random.choice([1, 3, 12])
-        scale, self.unit = 10 ** random.uniform(-3, 3), 10 ** random.uniform(-1, 1)
-        X = random.normal(size=(n, d)) * (random.random((n, d)) < 0.9)
-        signal = np.sin(2 * X[:, 0]) + X[:, -1] / 2 + random.uniform(0.1, 1) * random.normal(size=n)
-        n_classes = 3 if self.kind in ("SVC", "NuSVC") and not is_plain and random.random() < 0.3 else 2
-        has_classes = self.kind in ("SVC", "NuSVC", "KernelClassifier")
-        self.X = scale * X
-        self.y = np.argsort(np.argsort(signal)) * n_classes // n if has_classes else self.unit * signal
-        self.weights = random.integers(1, 4, n).astype(float) if random.random() < 0.5 else np.ones(n)
-        kernel = (
-            "rbf" if is_plain or is_large else random.choice(["rbf", "rbf", "laplacian", "poly", "linear"])
-        )
-        self.kernel = {
-            "kernel": str(kernel),
-            "gamma": 10 ** random.uniform(-1.5, 0.5) / d / scale ** (2 - (kernel == "laplacian")),
-            "coef0": 1,
-        }
-        if kernel == "linear":
-            self.X = X
-        self.C = 10 ** random.uniform(-2, 2)
-        self.nu = random.uniform(0.05, 0.95) if self.kind != "NuSVC" else random.uniform(0.3, 0.5)
-        self.model = getattr(kernax, self.kind)(**self.kernel)
-        wanted = {
-            "C": self.C,
-            "alpha": 1 / self.C,
-            "nu": self.nu,
-            "epsilon": 0.1,
-            "random_state": 0,
-            "decision_function_shape": "ovo",
-        }
-        self.options = {name: value for name, value in wanted.items() if name in self.model.get_params()}
-        self.model.set_params(**self.options)
-        if is_stochastic:
-            self.model.set_params(n_centers="all")
-
-    @functools.cached_property
-    def K(self):
-        parameters = {"gamma": self.kernel["gamma"], "coef0": 1, "degree": 3}
-        return pairwise_kernels(self.X, metric=self.kernel["kernel"], filter_params=True, **parameters)
-
-    @property
-    def shape(self):
-        """Problems of one shape share their compiled programs, so they are run together."""
-        return self.X.shape[1], self.kernel["kernel"], self.kind, len(self.y)
-
-    def scores(self, model, X):
-        return getattr(model, "decision_function", model.predict)(X)
+from kernax.matrices.source import FLOAT64_ROWS
 
 
 def dual_parts(problem, model):
@@ -112,8 +42,7 @@ def dual_parts(problem, model):
 
 
 def check_svm(problem, model):
-    options = {name: value for name, value in problem.options.items() if name != "random_state"}
-    theirs = getattr(svm, problem.kind)(kernel="precomputed", max_iter=10**6, **options).fit(
+    theirs = getattr(svm, problem.kind)(kernel="precomputed", max_iter=10**6, **problem.options).fit(
         problem.K, problem.y, problem.weights
     )
     for (rows, a, y, b), (_, other, _, _) in zip(
@@ -161,32 +90,48 @@ def check_no_margin(problem, model):
     assert min(sizes) < 1e-3
 
 
-def check_stochastic(problem, model):
-    is_hinge = problem.kind == "KernelClassifier"
-    theirs = (svm.SVC if is_hinge else svm.SVR)(kernel="precomputed", C=problem.C, max_iter=10**6).fit(
-        problem.K, problem.y, problem.weights
-    )
-    loss = LOSSES["hinge" if is_hinge else "epsilon_insensitive"]
-    y = 2 * problem.y - 1 if is_hinge else problem.y
+def check_objective(problem, model):
+    """Against LIBSVM's, on the span of the model's centres."""
+    if problem.route != "default" or problem.kernel != "linear":  # there, steps come first and may suffice
+        assert model.solver_ == ("sgd" if problem.route in ("steps", "centres") else "exact")
+    K = between_centres = problem.K
+    if problem.route == "centres":
+        between_centres = gram("rbf", problem.gamma, model.centers_, model.centers_)
+        values, vectors = np.linalg.eigh(between_centres)
+        kept = values > 1e-7 * values[-1]
+        features = (
+            gram("rbf", problem.gamma, problem.X, model.centers_) @ vectors[:, kept] / values[kept] ** 0.5
+        )
+        K = features @ features.T
+    peer = svm.SVC if problem.has_classes else svm.SVR
+    theirs = peer(kernel="precomputed", C=problem.C, max_iter=10**6).fit(K, problem.y, problem.weights)
+    loss = LOSSES["hinge" if problem.has_classes else "epsilon_insensitive"]
+    y = 2 * problem.y - 1 if problem.has_classes else problem.y
     a, rows = theirs.dual_coef_[0], theirs.support_
-    best = a @ problem.K[np.ix_(rows, rows)] @ a / 2 + problem.C * problem.weights @ loss(
-        y, problem.scores(theirs, problem.K)
-    )
-    norm = (
-        np.sum(model.coef_**2)
-        if problem.kernel["kernel"] == "linear"
-        else model.dual_coef_ @ problem.K @ model.dual_coef_
-    )
-    reached = norm / 2 + problem.C * problem.weights @ loss(y, problem.scores(model, problem.X))
+    best = a @ K[np.ix_(rows, rows)] @ a / 2 + problem.C * problem.weights @ loss(y, scores(theirs, K))
+    is_linear = problem.kernel == "linear"
+    norm = np.sum(model.coef_**2) if is_linear else model.dual_coef_ @ between_centres @ model.dual_coef_
+    reached = norm / 2 + problem.C * problem.weights @ loss(y, scores(model, problem.X))
     assert reached <= 1.01 * best + 1e-12
     assert_allclose(model.objective_, reached, rtol=1e-3, atol=1e-12)
 
 
+def changes_that_apply(problem):
+    changes = ["order", "sparse", "budget", "batch"]
+    if problem.weights.max() > 1:
+        changes.append("repeats")
+    if problem.has_classes:
+        changes.append("labels")
+    if problem.kernel in ("rbf", "laplacian") and problem.kind in ("SVC", "SVR", "KernelRidge"):
+        changes.append("shift")
+    return changes
+
+
 def check_an_invariance(problem, model):
     X, y, weights, other = problem.X, problem.y, problem.weights, clone(model)
-    # Above 1,152 rows kernel values are float32.
-    expected, new, tolerance = problem.scores(model, X), X, 1e-7 if len(y) <= 1152 else 1e-3
-    change = problem.random.choice(["order", "repeats", "sparse", "labels", "budget", "batch", "shift"])
+    is_float64 = len(y) <= FLOAT64_ROWS
+    expected, new, tolerance = scores(model, X), X, 1e-7 if is_float64 else 1e-3
+    change = problem.random.choice(changes_that_apply(problem))
     if change == "order":
         order = problem.random.permutation(len(y))
         X, y, weights = X[order], y[order], weights[order]
@@ -194,38 +139,36 @@ def check_an_invariance(problem, model):
         X, y, weights = np.repeat(X, weights.astype(int), axis=0), np.repeat(y, weights.astype(int)), None
     elif change == "sparse":
         X = new = sparse.csr_array(X)
-    elif change == "labels" and is_classifier(model):
+    elif change == "labels":
         y = np.array(["a", "b", "c"])[y]
     elif change == "budget":
-        other.set_params(memory_budget=40)
+        other.set_params(memory_budget=200 if problem.is_large else 40)
         tolerance = 1e-3 * problem.unit if problem.kind == "KernelRidge" else tolerance
     elif change == "batch":
         new, expected, tolerance = X[:1], expected[:1], 1e-3 * problem.unit
-    elif (
-        change == "shift"
-        and problem.kernel["kernel"] in ("rbf", "laplacian")
-        and problem.kind in ("SVC", "SVR", "KernelRidge")
-    ):
-        X = new = X + 1e3 * np.abs(X).max()
+    elif change == "shift":
+        X = new = X + 1e3 * np.ptp(X, axis=0).max()
         tolerance = 0.03 * problem.unit
     if problem.kind == "NuSVC":  # rounding changes its path, and it divides its tolerance by its margin
         tolerance = max(tolerance, min(1e-3 * np.max(np.abs(model.dual_coef_)), 0.2))
     other.fit(X, y, sample_weight=weights)
     # Any change in rounding sends stochastic steps along another path.
-    if hasattr(other, "objective_") and (change in ("budget", "shift") or len(problem.y) > 1152):
+    if hasattr(other, "objective_") and (change == "budget" or not is_float64):
         assert_allclose(other.objective_, model.objective_, rtol=0.01)
     else:
         assert_allclose(
-            problem.scores(other, new),
+            scores(other, new),
             expected,
-            atol=tolerance * max(np.abs(expected).max(), 1),
+            atol=tolerance
+            * max(np.abs(expected - (problem.layout == "offset") * np.mean(expected)).max(), 1),
             err_msg=change,
         )
 
 
 @pytest.mark.filterwarnings("ignore:Solver terminated early", "ignore:NuSVC found no margin")
 @pytest.mark.parametrize(
-    "seed", sorted({*range(N_PROBLEMS), *TELLING_SEEDS}, key=lambda seed: Problem(seed).shape)
+    "seed",
+    [*sorted(set(seeds(0.7)) - TELLING_SEEDS, key=lambda seed: Problem(seed).shape), *slow(TELLING_SEEDS)],
 )
 def test_random_problem(seed):
     problem = Problem(seed)
@@ -234,11 +177,12 @@ def test_random_problem(seed):
         check_no_margin(problem, model)
         return
     assert model.converged_
+    assert len(problem.y) > FLOAT64_ROWS or model._expansion.dtype == np.float64
     if problem.kind == "KernelRidge":
         expected = problem.K @ np.linalg.solve(
             problem.K + np.diag(1 / (problem.C * problem.weights)), problem.y
         )
         assert_allclose(model.predict(problem.X), expected, atol=1e-3 * problem.y.std())
     else:
-        (check_stochastic if hasattr(model, "objective_") else check_svm)(problem, model)
+        (check_objective if problem.has_loss else check_svm)(problem, model)
     check_an_invariance(problem, model)
