@@ -156,13 +156,13 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _joined(words: Sequence[str]) -> Iterator[str]:
-    """argparse cannot read -wLABEL, and takes a value such as -1e-3 for a flag."""
+    """argparse cannot read -wLABEL."""
     remaining = iter(words)
     for word in remaining:
         if re.fullmatch(r"-w[-+]?[\d.]+", word):
             yield f"--weight={word[2:]}={next(remaining, '')}"
         else:
-            yield f" {word}" if re.fullmatch(r"-[\d.]+[eE][-+]?\d+", word) else word
+            yield word
 
 
 def main(words: Sequence[str] | None = None) -> None:
