@@ -71,10 +71,26 @@ def test_joint_hinge(n, C):
     w = svm.LinearSVC(C=C, multi_class="crammer_singer", fit_intercept=False, tol=1e-4).fit(design, y).coef_
     model = KernelClassifier(solver="exact", gamma=GAMMA, C=C, fit_intercept=False).fit(X, y)
     assert_optimal(model, hinge, X, y, (w**2).sum() / 2 + C * hinge(y, design @ w.T).sum())
-    # liblinear penalises its intercept, so with one the reference is the other solver's certificate.
+    # liblinear penalises its intercept, so with one the reference is the dual's own bound.
     X, y = X[(y > 0) | (X[:, 1] > 0)], y[(y > 0) | (X[:, 1] > 0)]
-    certified = KernelClassifier(gamma=GAMMA, C=C, tol=1e-4, max_iter=5000).fit(X, y).objective_
-    assert_optimal(model.set_params(fit_intercept=True).fit(X, y), hinge, X, y, certified)
+    assert_closes_duality_gap(model.set_params(fit_intercept=True).fit(X, y), X, y)
+
+
+def assert_closes_duality_gap(model, X, y):
+    """The joint hinge's coefficients are feasible for its dual, whose value is then a lower bound."""
+    C, coef, labels = model.C, model.dual_coef_, np.eye(len(model.classes_))[y]
+    values = rbf_kernel(X, gamma=model.gamma) @ coef
+    assert np.all(coef <= C * labels) and np.abs(coef.sum(1)).max() < 1e-9 * C
+    assert not model.fit_intercept or np.abs(coef.sum(0)).max() < 0.01 * C
+    penalty, scores = np.sum(coef * values) / 2, values + model.intercept_
+    primal = penalty + C * np.sum(np.max(scores + 1 - labels, axis=1) - np.sum(labels * scores, axis=1))
+    assert model.converged_ and np.sum(coef * (labels - model.intercept_)) - penalty > (1 - 1.1e-3) * primal
+
+
+@pytest.mark.parametrize(("C", "gamma", "fit_intercept"), [(1e6, 0.02, True), (1e8, 1e-3, False)])
+def test_joint_hinge_with_a_wide_kernel_at_large_C(C, gamma, fit_intercept):
+    X, y = classification(n_classes=4)
+    assert_closes_duality_gap(KernelClassifier(gamma=gamma, C=C, fit_intercept=fit_intercept).fit(X, y), X, y)
 
 
 @pytest.mark.parametrize(("n_classes", "C"), [(2, 1e4), (4, 1e-3), (4, 100)])
@@ -104,12 +120,7 @@ def test_newton_at_a_float32_size_meets_its_conditions(n_classes, C):
 @pytest.mark.parametrize(("C", "gamma"), [(1, GAMMA), pytest.param(300, 0.2, marks=pytest.mark.slow)])
 def test_joint_hinge_at_a_float32_size_closes_its_duality_gap(C, gamma):
     X, y = classification(1200, n_classes=3)
-    model, labels = KernelClassifier(gamma=gamma, C=C, fit_intercept=False).fit(X, y), np.eye(3)[y]
-    coef, scores = model.dual_coef_, rbf_kernel(X, gamma=gamma) @ model.dual_coef_
-    assert np.all(coef <= C * labels) and np.abs(coef.sum(1)).max() < 1e-9 * C
-    penalty = np.sum(coef * scores) / 2
-    primal = penalty + C * np.sum(np.max(scores + 1 - labels, axis=1) - np.sum(labels * scores, axis=1))
-    assert model.converged_ and np.sum(coef * labels) - penalty > (1 - 1.1e-3) * primal
+    assert_closes_duality_gap(KernelClassifier(gamma=gamma, C=C, fit_intercept=False).fit(X, y), X, y)
 
 
 def test_stochastic_steps_are_finished_exactly_at_large_C():

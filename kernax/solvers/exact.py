@@ -61,7 +61,9 @@ def solve_exact(
             return solve_joint_hinge(matrix, y, cost, settings, start)
         return solve_newton(matrix, loss, y, cost, settings, start)
 
-    solution = in_rising_precision(source.matrices(settings.tol), attempt, init, settings.progress)
+    # A trace has only one precision, and a tight tolerance would overstate its typical rounding.
+    matrices = source.matrices(DEFAULT_TOL if source.is_traced else settings.tol)
+    solution = in_rising_precision(matrices, attempt, init, settings.progress)
     if is_hard and np.isinf(solution.gap):
         raise InseparableError
     return solution

@@ -14,16 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array, at, count_rows, on_host, pad, put, take
-from kernax._compile import compiled
+from kernax._arrays import Array, at, count_rows, namespace, on_host, pad, put, take
+from kernax._compile import compiled, is_traced
 from kernax._pytree import PyTree
 from kernax.losses import MulticlassHinge
 from kernax.matrices.matrix import KernelMatrix, Selection, rounding
 from kernax.solvers.driver import Settings, Solution, Status, repeat, run
 from kernax.solvers.dual.problem import has_no_margin
 from kernax.solvers.dual.smo import STEPS_BETWEEN_CHECKS, argmax, lane_argmax
+from kernax.solvers.interior import count_variables, solve_working_set
 
 SET_SIZE = 288
+# The limit on moves, which only ends hopeless fits. A small problem counts as 1,000 rows more.
+MOVES_PER_ROW = 5000
+# Most fits end within this many moves, and as many for each row. The rest turn to the interior-point method.
+PATIENCE, PATIENCE_PER_ROW = 1_000_000, 200
 
 
 class JointState(NamedTuple):
@@ -85,7 +90,8 @@ class JointHinge(PyTree):
 
     def noise(self, state: JointState) -> Array:
         """The violation that rounding alone can cause."""
-        return rounding(self.matrix.entry_error, state.coef).max()
+        least = jnp.finfo(self.matrix.dtype).eps * self.matrix.magnitude(self.matrix.rows.index)
+        return rounding(jnp.maximum(self.matrix.entry_error, least), state.coef).max()
 
     def is_inseparable(self, state: JointState) -> Array:
         size = self.matrix.magnitude(self.matrix.rows.index)
@@ -137,14 +143,38 @@ def solve_joint_hinge(
 
     The gap is infinite if a hard margin does not exist.
     """
-    length, tol = count_rows(matrix.X), settings.tol
-    max_iter = np.int32(min(settings.max_iter or 5000 * (1000 + len(y)), 2e9))
+    n_rows, length = len(y), count_rows(matrix.X)
+    max_iter = np.int32(min(settings.max_iter or MOVES_PER_ROW * (1000 + n_rows), 2e9))
     solver = JointHinge(matrix, pad(y, length), pad(cost, length)[:, None], 0.0, max_iter)
     coef, intercept = (
         (0 * y, 0 * y[0]) if init is None else (init.coef, settings.fit_intercept * init.intercept)
     )
-    constant, state = _start(solver, pad(coef, length), intercept, tol, settings.fit_intercept)
-    solver = solver.replace(constant=constant)
+    start = Solution.guess(pad(coef, length), intercept, None)._replace(n_iter=np.int32(0))
+    # This many moves take about as long as the interior-point method does on one working set.
+    n_moves = np.int32(count_variables(solver.y) ** 3 // 8000 + 20 * length)
+    is_narrow_trace = is_traced(solver) and matrix.dtype != np.float64
+    patience = np.int32(min(np.inf if is_narrow_trace else PATIENCE + PATIENCE_PER_ROW * n_rows, max_iter))
+
+    def advance(last: Solution) -> Solution:
+        found = solve_working_set(matrix, solver.y, solver.cost, last, settings)
+        return last if settings.progress.is_late else _move(solver, found, n_moves, settings)
+
+    def is_done(last: Solution) -> Array:
+        return last.converged | last.hit_rounding | (last.n_iter >= max_iter)
+
+    solution = _move(solver, start, patience, settings)
+    if matrix.dtype == np.float64 and not settings.progress.is_late:
+        solution = repeat(advance, solution, is_done, settings.progress)
+    is_stuck = ~solution.converged & (solution.n_iter < max_iter)
+    return solution._replace(coef=solution.coef[:n_rows], hit_rounding=is_stuck)
+
+
+def _move(solver: JointHinge, start: Solution, n_moves: Array, settings: Settings) -> Solution:
+    """Up to `n_moves` more moves, from the feasible point nearest to `start`."""
+    tol = settings.tol
+    n_moves = namespace(solver, start).minimum(n_moves, solver.max_iter - start.n_iter)
+    constant, state = _start(solver, start.coef, start.intercept, tol, settings.fit_intercept)
+    solver = solver.replace(constant=constant, max_iter=n_moves)
 
     def check(state: JointState) -> JointState:
         return _check(solver, state, tol)
@@ -158,8 +188,9 @@ def solve_joint_hinge(
     end = on_host(state)
     gap, n_iter, _ = end.status
     intercept = end.intercept + on_host(constant) * end.coef.sum(0)
-    coef, is_stuck = end.coef[: len(y)], ~(gap <= tol) & (n_iter < max_iter)
-    return Solution(coef, intercept, end.objective, gap, n_iter, gap <= tol, is_stuck)
+    # Short of the limit, only rounding can have ended the moves.
+    is_stuck = ~(gap <= tol) & (n_iter < n_moves)
+    return Solution(end.coef, intercept, end.objective, gap, start.n_iter + n_iter, gap <= tol, is_stuck)
 
 
 @compiled()
