@@ -11,6 +11,7 @@ from sklearn.utils._param_validation import StrOptions
 from kernax._checks import require_non_negative
 from kernax._hardware import DeviceChoice
 from kernax.estimators.base import KernelEstimator
+from kernax.estimators.frames import as_attribute
 from kernax.estimators.protocol import COUNT, NON_NEGATIVE, POSITIVE
 from kernax.estimators.targets import read_values
 from kernax.losses import Squared
@@ -123,16 +124,17 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
                     settings,
                 )
                 self._keep_expansion(source, X if centers is None else centers, index, solution.coef, scale)
-                self.X_fit_, dual_coef = self._expansion.centers, solution.coef
+                rows, dual_coef = self._expansion.centers, solution.coef
             elif features := ridge_features(source):
                 solution, dual_coef = solve_linear_ridge(features, *problem)
                 self._keep_weight_vectors(solution.coef, source.budget)
-                self.X_fit_, dual_coef = X, distinct.spread(dual_coef)
+                rows, dual_coef = X, distinct.spread(dual_coef)
             else:
                 solution = solve_ridge(source, *problem)
                 self._keep_expansion(source, X, distinct.index, solution.coef, scale)
-                self.X_fit_, dual_coef = X, distinct.spread(solution.coef)
+                rows, dual_coef = X, distinct.spread(solution.coef)
             self._report(source, solution)
+            self.X_fit_ = as_attribute(rows)
             self.dual_coef_ = dual_coef.reshape(-1, *y.shape[1:])
             self.intercept_ = solution.intercept.reshape(y.shape[1:])[()]
             self.n_iter_ = int(solution.n_iter)

@@ -32,7 +32,9 @@ def pivoted_cholesky(matrix: KernelMatrix, scale: Array, rank: int, negligible: 
     def add_block(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         count, blocks, remainder, _ = carry
         odds = jnp.log(remainder).astype(np.float32) + jnp.roll(gumbel, 7919 * count)
-        pivots = lax.top_k(odds, width)[1]
+        # XLA's GPU compiler never finishes `top_k` on a million entries.
+        is_gpu = matrix.hardware.is_gpu
+        pivots = jnp.argsort(odds, descending=True)[:width] if is_gpu else lax.top_k(odds, width)[1]
         rows = scale[pivots, None] * matrix.strip(index[pivots]) * scale
         rows = lax.fori_loop(0, count, lambda b, rows: rows - blocks[b][:, pivots].T @ blocks[b], rows)
         whitener = small_inverse_cholesky(rows[:, pivots] + jnp.diag(jitter[pivots]))

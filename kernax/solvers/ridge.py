@@ -199,7 +199,9 @@ def _refine(
         if isinstance(preconditioner, Cholesky) and not (turn or source.is_traced):
             x, n_steps = on_host(_apply(preconditioner, residual)), 1
         else:
-            solver = ConjugateGradients(system, preconditioner, reference, aim, max_iter - n_iter)
+            # With fixed types, every turn runs the same program.
+            limits = np.asarray(aim, y.dtype), np.int32(max_iter - n_iter)
+            solver = ConjugateGradients(system, preconditioner, reference, *limits)
             x, *_, (_, n_steps, _) = on_host(run(solver, solver.start(residual), progress))
         change = system.scale * system.project(x)
         coef, n_iter, last_gap = coef + change, n_iter + n_steps, gap if turn else np.inf

@@ -10,6 +10,7 @@ from kernax._arrays import on_host, take
 from kernax._checks import require
 from kernax._hardware import DeviceChoice
 from kernax.estimators.base import KernelEstimator
+from kernax.estimators.frames import as_attribute
 from kernax.estimators.kernel_ridge import KernelRidge
 from kernax.estimators.targets import read_values
 from kernax.matrices.memory import require_memory
@@ -104,7 +105,7 @@ class KernelRidgeCV(KernelRidge):
             if self.cv is None and groups is None:
                 errors = whole.left_out_errors(targets, index, alphas)
             else:
-                splits = make_splits(self.cv, X, y, indexable(y, groups)[1], weights, False, 0)
+                splits = make_splits(self.cv, X, y, indexable(y, groups)[1], weights, False)
                 errors = np.zeros((len(alphas), targets.shape[1]))
                 for number, split in enumerate(splits):
                     train, held_out = (rows[part][rows[part] >= 0] for part in split)
@@ -123,7 +124,7 @@ class KernelRidgeCV(KernelRidge):
             else:
                 coef, intercept = whole.solve(targets, index, chosen)
                 self._keep_expansion(source, X, index, coef, robust_spread(targets[index], distinct.weights))
-            self.X_fit_, self.dual_coef_ = X, distinct.spread(coef).reshape(y.shape)
+            self.X_fit_, self.dual_coef_ = as_attribute(X), distinct.spread(coef).reshape(y.shape)
             self.intercept_, self.alpha_ = (part.reshape(y.shape[1:])[()] for part in (intercept, chosen))
             self.cv_errors_ = errors.reshape(len(alphas), *y.shape[1:])
             self.converged_ = True
