@@ -11,17 +11,25 @@ import numpy as np
 import optax
 
 from kernax._arrays import Array, cast, is_float, namespace, on_host, take
-from kernax._compile import is_traced
+from kernax._compile import full_precision, is_traced
 from kernax._hardware import Hardware, using
 from kernax._pytree import PyTree, static
 from kernax.arguments import Arguments, warm_start
 from kernax.implicit.gradients import pull_back
 from kernax.implicit.weights import Cotangent
-from kernax.matrices.source import float_dtype
-from kernax.solvers.checkpoint import Checkpoint, fingerprint
+from kernax.matrices.precision import float32_error
+from kernax.matrices.source import FLOAT64, float_dtype
+from kernax.solvers.checkpoint import Checkpoint
 from kernax.solvers.driver import Progress, Settings, Solution
+from kernax.solvers.fingerprint import fingerprint
+from kernax.solvers.spread import robust_spread
 from kernax.training.growth import train
 from kernax.training.task import Task
+
+# A model stays in float64 if float32 would move its values by this share of y's spread, or of the margin.
+ALLOWED_ERROR = 1e-3
+# Where it cannot stay, it does not count as converged beyond this share.
+RUINOUS_ERROR = 1e-2
 
 
 class Options(NamedTuple):
@@ -76,27 +84,28 @@ class DifferentiableFit(NamedTuple):
             return structure.unflatten([values.get(place, leaf) for place, leaf in enumerate(leaves)])
 
         def forward(values: dict[int, Array]) -> tuple[Found, Any]:
-            found, trail = self.solve(whole(values))
+            values = _once_differentiable(values)
+            found, trail = self.solve(whole(values), is_differentiated=True)
             return found, (values, found, trail)
 
         def backward(kept: Any, cotangent: Found) -> tuple[dict[int, Array]]:
-            values, found, trail = kept
+            (values, found, trail), cotangent = kept, _once_differentiable(cotangent)
             gradients = structure.flatten_up_to(
                 self.derive(whole(values), found, trail, cotangent, wants_rows)
             )
             return ({place: _like(value, gradients[place]) for place, value in values.items()},)
 
-        differentiable = jax.custom_vjp(lambda values: forward(values)[0])
+        differentiable = jax.custom_vjp(lambda values: self.solve(whole(values))[0])
         differentiable.defvjp(forward, backward)
         return differentiable(traced)
 
     @contextlib.contextmanager
     def _task(self, arguments: Arguments, hardware: Hardware, *other_values: Any) -> Iterator[Task]:
         traced = is_traced(arguments, other_values)
-        with contextlib.nullcontext() if traced else jax.enable_x64(True), using(hardware):
+        with contextlib.nullcontext() if traced else jax.enable_x64(True), using(hardware), full_precision():
             yield arguments.to_task(self.budget, self.options.solver == "sgd", traced)
 
-    def solve(self, arguments: Arguments) -> tuple[Found, Trail]:
+    def solve(self, arguments: Arguments, is_differentiated: bool = False) -> tuple[Found, Trail]:
         solver, fit_intercept, n_centers, max_centers, max_iter, optimizer = self.options
         if (self.max_time or self.checkpoint) and is_traced(arguments):
             raise ValueError("max_time and checkpoint need Python, so they cannot be used under jit or vmap.")
@@ -109,8 +118,14 @@ class DifferentiableFit(NamedTuple):
             self._task(arguments, self.hardware) as task,
         ):
             settings = Settings(fit_intercept, arguments.tol, max_iter, progress)
+            task = task._replace(is_differentiated=is_differentiated)
             start = functools.partial(warm_start, arguments.init)
             task, solution, _ = train(task, solver, settings, optimizer, n_centers, max_centers, start)
+            error = 0 if task.source.is_traced or dtype == FLOAT64 else _float32_share(task, solution)
+        if is_differentiated:  # JAX will round whatever it is handed
+            solution = solution._replace(converged=solution.converged & (error <= RUINOUS_ERROR))
+        elif error > ALLOWED_ERROR:
+            dtype = FLOAT64
         coef, weight_vectors = solution.coef, None
         if task.is_linear:
             coef, weight_vectors = np.eye(coef.shape[1]), coef.T
@@ -162,6 +177,42 @@ class DifferentiableFit(NamedTuple):
                 lambda leaf: np.zeros(np.shape(leaf)), {"init": arguments.init, "tol": arguments.tol}
             ),
         )
+
+
+def _float32_share(task: Task, solution: Solution) -> float:
+    """How far float32 would move the model's values, over the targets' spread."""
+    source, coef = task.source, solution.coef
+    if not np.isfinite(coef).all():
+        return 0
+    if task.is_linear:
+        centers, coef = coef.T, np.eye(coef.shape[1])
+    elif task.centers is None:
+        centers, coef = source.rows, _unshuffled(coef, task)
+    else:
+        centers = take(source.rows if source.given_centers is None else source.given_centers, task.centers)
+    error = float32_error(source.kernel, centers, coef, solution.intercept, source.rows)
+    spread = robust_spread(task.y, task.weights) if task.classes is None else 1
+    return np.max(error / np.where(spread > 1e-12 * abs(solution.intercept), spread, np.inf))
+
+
+@jax.custom_jvp
+def _unchanged(array: Array) -> Array:
+    return array
+
+
+@_unchanged.defjvp
+def _refuse_second_derivative(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    raise TypeError(
+        "Second derivatives through kernax.fit are not defined: it has only grad, vjp and jacrev. "
+        "Take differences of gradients, or hold the fitted model fixed with jax.lax.stop_gradient."
+    )
+
+
+def _once_differentiable(tree: Any) -> Any:
+    """Guard what a gradient is computed from. Autodiff of the solvers would give NaN, or worse."""
+    return jax.tree.map(
+        lambda leaf: _unchanged(leaf) if isinstance(leaf, jax.core.Tracer) and is_float(leaf) else leaf, tree
+    )
 
 
 def _like(value: Array, gradient: Array) -> Array | None:

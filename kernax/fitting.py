@@ -6,7 +6,7 @@ from typing import Literal
 import jax
 import optax
 
-from kernax._arrays import Array, Rows, count_rows, home, take
+from kernax._arrays import Array, Rows, count_rows, home, take, widest_float
 from kernax._checks import require_positive
 from kernax._hardware import DeviceChoice, choose_hardware, using
 from kernax.arguments import Arguments
@@ -46,8 +46,8 @@ def fit(
     """Minimise ½‖f‖² + C Σ_i w_i·loss(y_i, f(x_i)) over f(x) = Σ_j a_j·k(z_j, x) + b.
 
     `jax.grad` reaches the kernel, the loss, X, y, C, the weights and the centres. Under `jit` and `vmap`
-    it computes in the dtype of its input; otherwise it goes to float64 where it needs to. Nothing warns
-    here, so look at `model.converged`.
+    it computes in the dtype of its input; otherwise it goes to float64 where it needs to, and so does the
+    model. Nothing warns here, so look at `model.converged`.
 
     Args:
         kernel: A `kernax.kernels.Kernel`.
@@ -64,7 +64,7 @@ def fit(
         fit_intercept: Whether to fit b, which is not penalised.
         n_centers: How many rows serve as the centres z. For "sgd", "auto" adds centres until they stop
             helping on held-out rows, and hands over to the exact solver where that is the quicker.
-            Under `jit` it takes up to 4,096.
+            Under `jit` it cannot add any, so where a direct call would, it takes 4,096.
         max_centers: The most that "auto" may choose.
         centers: Rows to use as the centres instead.
         init: A model on the same centres to start from.
@@ -89,6 +89,7 @@ def fit(
         if value is not None:
             require_positive(name, value)
     check_n_centers(n_centers, max_centers)
+    _check_column_names(X, centers)
     hardware = choose_hardware(device, X)
     with using(hardware):
         X = as_rows(X)
@@ -109,6 +110,15 @@ def fit(
         # Each weight vector serves as a centre, so the model's formula holds as it stands.
         centers = found.weight_vectors
     coef, intercept = coef.reshape(len(coef), *target_shape), found.intercept.reshape(target_shape)
-    with using(hardware.local):
-        numbers = jax.device_put((coef, intercept, found.objective, found.converged, found.gap, found.n_iter))
+    numbers = (coef, intercept, found.objective, found.converged, found.gap, found.n_iter)
+    if coef.dtype.itemsize <= widest_float().itemsize:  # JAX would round a wider model
+        with using(hardware.local):
+            numbers = jax.device_put(numbers)
     return Model(kernel, centers, *numbers)
+
+
+def _check_column_names(X: Rows, centers: Rows | None) -> None:
+    """Data frames are read by position."""
+    own, others = (list(getattr(frame, "columns", ())) for frame in (X, centers))
+    if own and others and own != others:
+        raise ValueError(f"centers has the columns {others}, but X has {own}. Pass centers[X.columns].")

@@ -4,13 +4,15 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from problems import LOSSES, classification, features, minimum, objective, regression
+from scipy.spatial.distance import cdist
 
 import kernax
 from kernax.kernels import RBF, Kernel, Linear
-from kernax.losses import Hinge, Huber, Softmax
+from kernax.losses import Hinge, Huber, Softmax, Squared
 
 X, y = classification()
 
@@ -19,9 +21,11 @@ def hinge_objective(model, C, gamma=0.4):
     return objective(LOSSES["hinge"], model.centers, model.coef, model.intercept, X, y, C, gamma)
 
 
-def test_direct_jitted_and_mapped_fits_all_reach_the_optimum():
+def test_direct_jitted_and_mapped_steps_all_reach_the_optimum():
+    """With `max_iter` set, the exact solver cannot take over."""
+
     def fit(C, gamma, key):
-        return kernax.fit(RBF(gamma), Hinge(), X, y, C=C, key=key, n_centers="all")
+        return kernax.fit(RBF(gamma), Hinge(), X, y, C=C, key=key, n_centers="all", max_iter=1024)
 
     Cs, gammas, keys = jnp.array([0.5, 20.0]), jnp.array([0.4, 1.0]), jax.random.split(jax.random.key(0))
     mapped = jax.jit(jax.vmap(fit))(Cs, gammas, keys)
@@ -64,6 +68,17 @@ def test_class_numbers_and_the_linear_kernel():
     assert_allclose(model.objective, (model.centers**2).sum() / 2 + loss.sum(), rtol=1e-4)
 
 
+def test_a_fit_out_of_time_resumes_from_its_checkpoint(tmp_path):
+    def fit(**options):
+        return kernax.fit(RBF(0.4), Hinge(), X, y, C=20.0, n_centers="all", max_iter=1024, **options)
+
+    hurried = fit(max_time=1e-9, checkpoint=tmp_path)
+    assert not hurried.converged and any(tmp_path.iterdir())
+    assert_allclose(fit(checkpoint=tmp_path).coef, fit().coef, rtol=1e-6)
+    with pytest.raises(ValueError, match="max_time and checkpoint need Python"):
+        jax.jit(lambda: fit(max_time=1.0))()
+
+
 def test_pytree_rows_and_warm_start():
     class OnFirst(Kernel):
         def __call__(self, X, Z):
@@ -94,6 +109,10 @@ def test_new_settings_and_nearby_sizes_compile_nothing(compilations):
         ({"solver": "smo"}, "'sgd' or 'exact'"),
         ({"n_centers": 0}, "n_centers must be"),
         ({"loss": Huber(-1.0)}, "delta"),
+        (
+            {"X": pd.DataFrame(X), "centers": pd.DataFrame(X)[[2, 1, 0]]},
+            r"centers has the columns \[2, 1, 0\]",
+        ),
         ({"memory_budget": "lots"}, "'2GB'"),
     ],
 )
@@ -111,3 +130,55 @@ assert "sklearn" not in sys.modules
 assert not bridge.backends_are_initialized() and not jax.config.jax_enable_x64
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def least_squares(X, y, C, kernel):
+    """The float64 model of the squared loss with an intercept, as coefficients and that intercept."""
+    ones = np.ones((len(X), 1))
+    system = np.block([[kernel(X, X) + np.eye(len(X)) / C, ones], [ones.T, 0 * ones[:1]]])
+    *coef, intercept = np.linalg.solve(system, np.append(y, 0))
+    return np.array(coef), intercept
+
+
+def gaussian(gamma):
+    return lambda X, Z: np.exp(-gamma * cdist(X, Z, "sqeuclidean"))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "formula", "C", "x_offset", "y_offset"),
+    [
+        (RBF(0.02), gaussian(0.02), 1e7, 0, 0),
+        (2 * RBF(0.02), lambda X, Z: 2 * gaussian(0.02)(X, Z), 1e7, 0, 0),
+        (RBF(0.4), gaussian(0.4), 1.0, 0, 1e8),
+        (Linear(), lambda X, Z: X @ Z.T, 1.0, 1e7, 0),
+    ],
+)
+def test_a_model_that_float32_cannot_hold_stays_in_float64(kernel, formula, C, x_offset, y_offset):
+    X, y = regression()
+    coef, intercept = least_squares(X, y, C, formula)
+    model = kernax.fit(kernel, Squared(), X + x_offset, y + y_offset, C=C, solver="exact")
+    assert model.converged
+    assert_allclose(model(0.9 * X + x_offset) - y_offset, formula(0.9 * X, X) @ coef + intercept, atol=1e-4)
+
+
+def test_a_float64_model_keeps_its_digits_under_transformations():
+    X, y = regression()
+    model, new = kernax.fit(RBF(0.02), Squared(), X, y, C=1e7), 0.9 * X[:9]
+    coef, intercept = least_squares(X, y, 1e7, gaussian(0.02))
+    terms = gaussian(0.02)(new, X) * coef
+    one_row = jax.jit(lambda x: model(x[None])[0])
+    assert_allclose(jax.vmap(one_row)(new), terms.sum(1) + intercept, atol=1e-4)
+    assert_allclose(jax.jit(lambda: model(new))(), terms.sum(1) + intercept, atol=1e-4)
+    slopes = 0.04 * (terms @ X - terms.sum(1)[:, None] * new)
+    assert_allclose(jax.vmap(jax.grad(one_row))(new), slopes, atol=1e-4)
+    offsets = new[0] - X
+    bends = 0.04**2 * (offsets.T * terms[0]) @ offsets - 0.04 * terms[0].sum() * np.eye(3)
+    assert_allclose(jax.hessian(one_row)(new[0]), bends, atol=1e-4)
+
+
+def test_a_differentiated_model_that_float32_ruins_is_not_converged():
+    def total(C):
+        model = kernax.fit(RBF(0.02), Squared(), *regression(), C=C)
+        return model.objective, model.converged
+
+    assert [bool(jax.grad(total, has_aux=True)(C)[1]) for C in (1.0, 1e7)] == [True, False]

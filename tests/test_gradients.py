@@ -11,6 +11,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import kernax
 from kernax import losses
+from kernax._hardware import Hardware
 from kernax.kernels import RBF, AdditiveChi2, Linear, Sigmoid
 
 LOSSES = {
@@ -196,9 +197,9 @@ def test_stochastic_fits_point_the_same_way(name, n_centers, loss):
     new_y = np.eye(3)[new_y] if name == "joint_hinge" else new_y
 
     def held_out_loss(logs, loss, solver):
-        model = kernax.fit(
-            RBF(jnp.exp(logs[:3])), loss(0.3), X, y, C=jnp.exp(logs[3]), solver=solver, n_centers=n_centers
-        )
+        # With `max_iter` set, the exact solver cannot take over.
+        options = {"solver": solver, "n_centers": n_centers, "max_iter": 1024 if solver == "sgd" else None}
+        model = kernax.fit(RBF(jnp.exp(logs[:3])), loss(0.3), X, y, C=jnp.exp(logs[3]), **options)
         return LOSSES[name](0.3).value(new_y, model(new_X)).mean()
 
     logs = np.log([0.1, 0.3, 0.3, 0.1])
@@ -206,6 +207,57 @@ def test_stochastic_fits_point_the_same_way(name, n_centers, loss):
     exact = jax.grad(held_out_loss)(logs, LOSSES[name], "exact")
     lengths = np.linalg.norm([rough, exact], axis=1)
     assert rough @ exact > 0.95 * lengths.prod() and 0.5 < lengths[0] / lengths[1] < 2
+
+
+DEFAULT_FITS = [
+    ("epsilon_insensitive", {}),
+    *(pytest.param(name, {}, marks=pytest.mark.slow) for name in ("hinge", "joint_hinge", "logistic")),
+    pytest.param("quantile", {"kernel": lambda _: Linear()}, marks=pytest.mark.slow),
+    pytest.param("hinge", {"n_centers": 12}, marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), DEFAULT_FITS)
+def test_default_fits_have_the_true_gradient_with_and_without_jit(name, options):
+    point, labels = point_for(name)
+    point["C"] = 30.0
+    derive = jax.grad(outcome(name, labels, solver="sgd", tol=None, **options))
+    for gradient in derive(point), jax.jit(derive)(point):
+        with jax.enable_x64(True):
+            gradient = jax.tree.map(np.asarray, gradient)
+            assert_matches_differences(gradient, outcome(name, labels, **options), point, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    "twice",
+    [
+        jax.hessian,
+        lambda function: jax.grad(jax.grad(function)),
+        lambda function: jax.jit(jax.hessian(function)),
+        lambda function: jax.grad(jax.jit(jax.grad(function))),
+    ],
+)
+def test_second_derivatives_through_a_fit_are_refused(twice):
+    point, _ = point_for("squared")
+    with pytest.raises(TypeError, match="Second derivatives through"):
+        twice(lambda C: outcome("squared", None)(point | {"C": C}))(3.0)
+
+
+def test_a_gradient_that_cannot_be_solved_for_is_refused():
+    X, y = regression(60)
+    with pytest.raises(FloatingPointError, match="no gradient"):
+        jax.grad(lambda C: jnp.inf * kernax.fit(RBF(0.3), losses.Squared(), X, y, C=C).coef[0])(3.0)
+
+
+@pytest.mark.parametrize("options", [{"kernel": lambda _: Linear()}, {"n_centers": 12}])
+@pytest.mark.parametrize("name", ["hinge", "squared"])
+def test_every_traced_product_states_its_precision_on_a_gpu(name, options, monkeypatch):
+    """Left unstated, it is TF32's ten bits. Nothing is compiled here."""
+    monkeypatch.setattr(Hardware, "current", classmethod(lambda cls: cls.of(None)._replace(is_gpu=True)))
+    point, labels = point_for(name)
+    text = jax.jit(jax.grad(outcome(name, labels, **options))).lower(point).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
 
 
 def test_no_free_support_vectors(float64):

@@ -60,7 +60,7 @@ def pull_back(
     dtype: np.dtype,
     wants_rows: bool,
 ) -> Gradients:
-    """The gradients of ⟨cotangent, solution⟩, accurate to suit `dtype`. They are NaN if a solve fails."""
+    """The gradients of ⟨cotangent, solution⟩, accurate to suit `dtype`. A trace gets NaN for an error."""
     task, origin = centred(task._replace(y=namespace(task.y).asarray(task.y)), fit_intercept)
     if origin is not None:
         solution = solution._replace(intercept=solution.intercept + origin @ solution.coef)
@@ -88,6 +88,11 @@ def pull_back(
     lone_push = lone_rows * cotangent.intercept
     cotangent = cotangent._replace(intercept=cotangent.intercept - lone_push.sum(0))
     found = find_weights(task, precise, quick, root, cotangent, lone_push, is_exact, fit_intercept, tol)
+    if not (source.is_traced or found.converged):
+        raise FloatingPointError(
+            "The linear system behind this gradient is singular or overflowed, so there is no gradient. "
+            "Check model.converged, scale X and y, lower C, or use a positive definite kernel."
+        )
     if found.coef is not None:
         found = found._replace(coef=pad(found.coef, len(coef)))
     kernel, rows, centers, (loss, y, weights, C) = on_host(
@@ -127,7 +132,9 @@ def _linearize(
 
     # A kink is taken to be this stiff, which also shares a gradient evenly between repeated rows.
     size = matrix.magnitude(matrix.rows.index) if is_exact else 0
-    stiffest = 1 / (jnp.maximum(100 * jnp.finfo(y.dtype).eps, 1e-11) * size)
+    n_kinks = jnp.sum(jnp.isinf(response.curvature) & (cost > 0), axis=0).max()
+    rounding = jnp.clip(n_kinks**0.5, 4, 100).astype(y.dtype) * jnp.finfo(y.dtype).eps
+    stiffest = 1 / (jnp.maximum(rounding, 1e-11) * size)
     stiffness = jnp.where(cost > 0, jnp.minimum(cost * jnp.maximum(response.curvature, 0), stiffest), 0)
     lone_rows = jnp.zeros_like(y)
     if not isinstance(loss, JointLoss):

@@ -16,10 +16,10 @@ from kernax.solvers.driver import Settings, Solution
 from kernax.solvers.nystrom import is_definite
 from kernax.solvers.spread import masked_median, robust_spread
 from kernax.training.centers import block_length, draw_fairly, preconditioner_bytes
-from kernax.training.solve import finish_exactly, has_exact_finish, solve
+from kernax.training.solve import finish_exactly, has_exact_solver, solve
 from kernax.training.task import Task
 
-# Up to this many rows, all of them are centres. A trace cannot grow, so it never has more.
+# Up to this many rows, all of them are centres. It is also the most that a trace draws, since it cannot grow.
 FEW_ROWS = 4096
 FIRST_CENTERS = 512
 # Each size compiles its own programs, so the sizes are far apart.
@@ -68,14 +68,17 @@ def _settle_centers(
         count, limit = n_centers, "n_centers"
     elif n_centers == "all" or task.is_linear:
         count, limit = source.size, "all rows"
-    elif is_exact or source.is_traced or most < source.size <= FEW_ROWS:
-        is_capped = not (is_exact or type(source.kernel) is Linear)
-        count, limit = min(most, FEW_ROWS) if is_capped else most, "max_centers"
+    elif is_exact or most < source.size <= FEW_ROWS:
+        count, limit = most, "max_centers"
     else:
         return task, None
-    if count >= source.size:
+    return _with_centers(task, count, limit)
+
+
+def _with_centers(task: Task, count: int, limit: str) -> tuple[Task, str]:
+    if count >= task.source.size:
         return task._replace(is_streamed=task.is_streamed and task.is_linear), "all rows"
-    return task._replace(centers=take(source.index, draw_fairly(task, count))), limit
+    return task._replace(centers=take(task.source.index, draw_fairly(task, count))), limit
 
 
 def train(
@@ -89,15 +92,19 @@ def train(
 ) -> Fitted:
     """Choose the centres and fit. `warm_start` gives a starting point for a task, if it has one."""
     task, limit = _settle_centers(task, solver, n_centers, max_centers)
-    start, n_rows = warm_start(task), task.source.size
-    if limit is not None:
-        return Fitted(task, solve(task, solver, settings, optimizer, start), limit)
-    all_rows = _AllRows(task, settings, optimizer, max_centers)
-    # With the linear kernel on wide rows, as of text, a few centres miss most of the features.
-    few = np.inf if type(task.source.kernel) is Linear else max(FEW_ROWS, EXACT_ROWS / all_rows.effort)
-    if all_rows.is_allowed and (start or n_rows <= few):
-        return all_rows.fit(start)
-    return _grow(all_rows)
+    n_rows = task.source.size
+    if limit is None:
+        all_rows = _AllRows(task, settings, optimizer, max_centers)
+        # With the linear kernel on wide rows, as of text, a few centres miss most of the features.
+        is_wide = type(task.source.kernel) is Linear
+        is_few = is_wide or n_rows <= max(FEW_ROWS, EXACT_ROWS / all_rows.effort)
+        if task.source.is_traced and not (all_rows.is_allowed and is_few):
+            count = min(max_centers or n_rows, n_rows if is_wide else FEW_ROWS)
+            task, limit = _with_centers(task, count, "max_centers")
+        else:
+            start = warm_start(task)
+            return all_rows.fit(start) if all_rows.is_allowed and (start or is_few) else _grow(all_rows)
+    return Fitted(task, solve(task, solver, settings, optimizer, warm_start(task)), limit)
 
 
 class _AllRows(NamedTuple):
@@ -115,7 +122,7 @@ class _AllRows(NamedTuple):
     @property
     def effort(self) -> float:
         """What a support vector costs the exact solver, against one in the dual of a single target."""
-        if self.optimizer or not has_exact_finish(self.task, self.settings):
+        if self.optimizer or not has_exact_solver(self.task, self.settings):
             return np.inf
         if type(self.task.loss) in (Squared, MulticlassHinge):  # their columns share all the kernel values
             return 1

@@ -24,12 +24,18 @@ from kernax.training.task import Task
 
 # Fits up to C = 100 have ended within this. One that is still going is handed to the exact solver.
 EPOCHS_BEFORE_FINISH = 256
+# With few rows a gradient depends on just which of them lie on a kink, and this tolerance settles that.
+POLISHED_ROWS, POLISHED_TOL = 4096, 1e-6
 
 
-def has_exact_finish(task: Task, settings: Settings) -> bool:
-    """Whether the exact solver may take over from stochastic steps."""
+def _needs_polish(task: Task) -> bool:
+    return task.is_differentiated and task.source.size <= POLISHED_ROWS
+
+
+def has_exact_solver(task: Task, settings: Settings) -> bool:
+    """Whether the exact solver may stand in for stochastic steps."""
     return (
-        not (task.source.is_traced or task.is_streamed)
+        not task.is_streamed
         and settings.max_iter is None
         and isinstance(task.loss, PiecewiseQuadratic | MulticlassHinge | Logistic | Softmax)
         and _feature_bytes(task) <= task.source.budget
@@ -73,7 +79,9 @@ def _solve(
     task = task._replace(y=namespace(task.y).asarray(task.y))
     if solver == "exact" or (namespace(task.C) is np and np.isinf(task.C)):
         return _solve_exactly(task, settings, init)
-    can_finish = has_exact_finish(task, settings)
+    if _needs_polish(task) and not optimizer and has_exact_solver(task, settings):
+        return finish_exactly(task, settings, init)
+    can_finish = not task.source.is_traced and has_exact_solver(task, settings)
     # An epoch costs more with each column, and on all rows the exact solver soon catches up.
     epochs = EPOCHS_BEFORE_FINISH
     if task.centers is None and not task.is_linear:
@@ -98,7 +106,7 @@ def _solve(
 
 def finish_exactly(task: Task, settings: Settings, init: Solution | None) -> Solution:
     """Each exact solver measures its gap in its own way, so `tol` can only tighten its default."""
-    tol = min(settings.tol or np.inf, _exact_tol(task))
+    tol = settings.tol if settings.tol and settings.tol < _exact_tol(task) else None
     return _solve_exactly(
         task._replace(y=namespace(task.y).asarray(task.y)), settings._replace(tol=tol), init
     )
@@ -131,7 +139,13 @@ def ridge_on_centers(task: Task, settings: Settings) -> Solution:
 
 
 def _solve_exactly(task: Task, settings: Settings, init: Solution | None) -> Solution:
-    return _by_exact_method(task, settings, init)._replace(exact_solver=True)
+    has_kinks = isinstance(task.loss, PiecewiseQuadratic | MulticlassHinge) and type(task.loss) is not Squared
+    if settings.tol or not (has_kinks and _needs_polish(task)):
+        return _by_exact_method(task, settings, init)._replace(exact_solver=True)
+    solution = _by_exact_method(task, settings._replace(tol=POLISHED_TOL), init)
+    return solution._replace(
+        converged=solution.converged | (solution.gap <= _exact_tol(task)), exact_solver=True
+    )
 
 
 def _by_exact_method(task: Task, settings: Settings, init: Solution | None) -> Solution:

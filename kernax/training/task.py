@@ -53,6 +53,8 @@ class Task(NamedTuple):
     """Positions in the source's rows, or in its given centres. None stands for every row in use."""
     is_streamed: bool = False
     """Whether the rows are too many to remember something about each."""
+    is_differentiated: bool = False
+    """Whether a gradient will be taken, which needs a closer approach to the optimum than a model does."""
 
     @property
     def is_linear(self) -> bool:
