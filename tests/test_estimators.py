@@ -208,4 +208,5 @@ def test_progress_shows_only_when_asked_or_watched(verbose, is_watched, shows, c
     monkeypatch.setattr(driver, "SECONDS_BEFORE_PROGRESS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_watched)
     KernelClassifier(verbose=verbose).fit(*classification())
-    assert ("gap=" in capsys.readouterr().err) == shows
+    assert ("kernax: " in (shown := capsys.readouterr().err)) == shows
+    assert ("gap=" in shown) or not verbose

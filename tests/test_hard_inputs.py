@@ -144,7 +144,7 @@ def test_polynomial_of_high_degree(model, degree):
 
 
 @pytest.mark.parametrize("alpha", [0, 1e-10])
-@pytest.mark.parametrize("n_centers", ["all", 10])
+@pytest.mark.parametrize("n_centers", ["all", *slow([10])])
 def test_ridge_on_repeated_rows_without_a_penalty(alpha, n_centers):
     X, y = regression(10)
     X, y = np.tile(X, (2, 1)), np.append(y, y + 1)
@@ -271,6 +271,7 @@ def test_one_class_flags_about_nu(nu):
     assert np.isfinite(model.fit(np.ones((20, 3))).offset_) and model.predict([[9, 9, 9]]) == -1
 
 
+@pytest.mark.slow
 def test_nu_too_small_for_a_margin():
     X, y = classification(200)
     model, theirs = NuSVC(nu=0.15, gamma=0.1).fit(X, y), svm.NuSVC(nu=0.15, gamma=0.1, tol=1e-9).fit(X, y)

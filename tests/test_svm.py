@@ -77,6 +77,7 @@ def test_one_problem_on_long_rows_matches_libsvm():
     assert_allclose(scores(ours, X[:500]), scores(theirs, X[:500]), atol=0.01)
 
 
+@pytest.mark.slow
 def test_float64_takes_over_where_float32_is_too_coarse():
     X, y = classification(2000)
     ours, theirs = both("SVC", X, y, C=1e5, gamma=1e-3)
@@ -87,7 +88,7 @@ def test_float64_takes_over_where_float32_is_too_coarse():
     assert_allclose(ours.score(X, y), theirs.score(X, y), atol=0.01)
 
 
-@pytest.mark.parametrize("name", ["SVC", "NuSVC"])
+@pytest.mark.parametrize("name", ["SVC", *slow(["NuSVC"])])
 @pytest.mark.parametrize("n_classes", [2, 5])
 def test_attributes_have_scikit_learns_layout_and_signs(name, n_classes):
     X, y = classification(130, n_classes=n_classes)
@@ -174,7 +175,7 @@ def test_wide_sparse_rows_match_libsvm():
     assert_allclose(ours.decision_function(X[:200] * 0.9), theirs.decision_function(X[:200] * 0.9), atol=5e-3)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["SVC", *slow(NAMES[1:])])
 def test_a_kernel_with_a_zero_diagonal(name):
     X, y = data_for(name, 100)
     K = additive_chi2_kernel(np.exp(X))
