@@ -81,14 +81,16 @@ def accuracy(case, model, X, y, X_test, y_test):
     return found | {"n_support": len(model.support_)}
 
 
-def measure(name, library, dtype, limit, folder=None):
+def measure(name, library, dtype, limit, folder, is_cold_only):
     case = CASES[name]
     X, y, X_test, y_test = load(case, folder)
     inputs, test_inputs = X.astype(dtype, copy=False), X_test.astype(dtype, copy=False)
     model = build(library, case, len(y))
-    signal.setitimer(signal.ITIMER_REAL, float(limit))  # its default action ends the process
+    signal.setitimer(signal.ITIMER_REAL, limit)  # its default action ends the process
     cold = seconds(lambda: model.fit(inputs, y))
     signal.setitimer(signal.ITIMER_REAL, 0)
+    if is_cold_only:
+        return {"cold": cold}
     megabytes = peak_megabytes()
     # A peer compiles nothing, so a long first fit is as good as a warm one.
     warm = best_of_three(lambda: model.fit(inputs, y)) if library == "kernax" or cold < 10 else cold
@@ -103,4 +105,4 @@ def measure(name, library, dtype, limit, folder=None):
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[1:]), default=float))
+    print(json.dumps(measure(*json.loads(sys.argv[1])), default=float))

@@ -1,5 +1,6 @@
 """Measurements that have no peer to race."""
 
+import functools
 import itertools
 
 import jax
@@ -7,10 +8,12 @@ import numpy as np
 from sklearn import svm
 
 import kernax
-from benchmarks.cases import Case
+from benchmarks.cases import CASES, Case
 from benchmarks.contender import best_of_three, rbf_product, seconds
 from benchmarks.data import is_available, load
 from benchmarks.race import print_row
+
+SMALL_SIZES = (200, 500, 1000, 2000)
 
 
 def matvec(folder):
@@ -26,6 +29,22 @@ def matvec(folder):
             lambda X=X, kernel=kernel: kernax.matvec(kernel, X, X, X[:, 0]).block_until_ready()
         )
         print(f"| {n} | {d} | {rate:.2e} | {2 * d * rate / peak:.0%} |", flush=True)
+
+
+def small(folder):
+    """Warm fits of a few rows beside scikit-learn's, in milliseconds. They take turns, to share any noise."""
+    print("\n| Data |", " | ".join(f"{size:,} rows" for size in SMALL_SIZES), "|\n|---|--:|--:|--:|--:|")
+    for name in "magic", "california", "pendigits", "letter":
+        if not is_available(name, folder):
+            continue
+        cells = []
+        for size in SMALL_SIZES:
+            case = CASES[name]._replace(rows=size)
+            X, y, _, _ = load(case, folder)
+            models = [getattr(library, case.estimator)(**case.parameters) for library in (kernax, svm)]
+            times = [[seconds(functools.partial(model.fit, X, y)) for model in models] for _ in range(20)]
+            cells.append("{:.1f} against {:.1f}".format(*1000 * np.min(times, axis=0)))
+        print_row(name, *cells)
 
 
 def objective(loss, centers, coef, intercept, X, y, C, gamma):
@@ -88,4 +107,4 @@ def _optimum(loss, X, y, C, gamma):
     return objective(measure, model.support_vectors_, model.dual_coef_[0], model.intercept_, X, y, C, gamma)
 
 
-PROBES = {"matvec": matvec, "optimality": optimality}
+PROBES = {"matvec": matvec, "small": small, "optimality": optimality}

@@ -1,40 +1,39 @@
 """kernax against its peers on the named cases."""
 
-import importlib.util
 import json
+import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
 
+from benchmarks import peers
 from benchmarks.cases import CASES
 from benchmarks.data import load
 
-HEADER = """\
-| Case | Library | Cold (s) | Warm (s) | Predict (s) | Peak (MB) | Accuracy | Fit ratio | Predict ratio |
-|---|---|--:|--:|--:|--:|---|--:|--:|"""
+HEADER = (
+    "| Case | Library | Empty store (s) | Cold (s) | Warm (s) | Predict (s) | Peak (MB) | Accuracy "
+    "| Fit ratio | Predict ratio |\n|---|---|--:|--:|--:|--:|--:|---|--:|--:|"
+)
+
+TIMES = ("empty", "cold", "warm", "predict")
 
 
 def print_row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def run(name, library, dtype, folder, limit=0.0):
+def run(name, library, dtype, folder, limit=0.0, store=None, is_cold_only=False):
     """The contender's measurements, or None if its first fit ran past `limit` seconds."""
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.contender",
-        name,
-        library,
-        dtype,
-        str(limit),
-        *filter(None, [folder]),
-    ]
-    process = subprocess.run(command, capture_output=True, text=True, check=False)
+    python = sys.executable if library == "kernax" else peers.python()
+    job = json.dumps([name, library, dtype, limit, folder, is_cold_only])
+    environment = os.environ | {"KERNAX_CACHE": store or "off"}
+    command = [python, "-m", "benchmarks.contender", job]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if process.returncode == -signal.SIGALRM:
         return None
     if process.returncode:
@@ -45,9 +44,9 @@ def run(name, library, dtype, folder, limit=0.0):
 def peers_for(case):
     if case.estimator == "KernelClassifier":
         return [("sklearn", "float32"), ("sklearn", "float64")]
-    has_intelex = case.estimator != "KernelRidge" and importlib.util.find_spec("sklearnex")
+    has_intelex = case.estimator != "KernelRidge" and "sklearnex" in peers.SVMS
     # scikit-learn's SVMs convert float32 to float64, and its float32 ridge misses the accuracy asked for.
-    return [("sklearnex", "float32"), ("sklearnex", "float64")] * bool(has_intelex) + [("sklearn", "float64")]
+    return [("sklearnex", "float32"), ("sklearnex", "float64")] * has_intelex + [("sklearn", "float64")]
 
 
 def stored_reference(name, folder):
@@ -84,7 +83,7 @@ def judge(result, reference, count_is_open):
 
 
 def row(name, label, result, verdict, ratios=("", "")):
-    times = " | ".join(f"{result[key]:.3g}" for key in ("cold", "warm", "predict"))
+    times = " | ".join(f"{result[key]:.3g}" if key in result else "" for key in TIMES)
     flags = ("" if verdict[0] else ", **inaccurate**") + (
         ", **not converged**" if result["converged"] is False else ""
     )
@@ -94,23 +93,25 @@ def row(name, label, result, verdict, ratios=("", "")):
 def race(name, folder):
     """Print one case's rows, and return the fastest accurate peer's fit time and kernax's two ratios."""
     case, finished = CASES[name], {}
-    peers = peers_for(case) if case.has_peers else []
+    rivals = peers_for(case) if case.has_peers else []
     reference = stored_reference(name, folder) if case.estimator in ("SVC", "SVR") else None
-    if reference is None and peers and case.estimator != "KernelClassifier":
-        reference = finished[peers[-1]] = run(name, *peers[-1], folder)
+    if reference is None and rivals and case.estimator != "KernelClassifier":
+        reference = finished[rivals[-1]] = run(name, *rivals[-1], folder)
     count_is_open = case.estimator in ("SVC", "SVR") and has_repeats(case, folder)
     accurate = []
-    for peer in peers:
+    for peer in rivals:
         # A peer still fitting well after another has finished cannot be the fastest.
         limit = min((result["cold"] + 2 for result in accurate), default=0)
         result = finished.get(peer) or run(name, *peer, folder, limit)
         if result is None:
-            print_row(name, " ".join(peer), f"> {limit:.3g}", *[""] * 6)
+            print_row(name, " ".join(peer), "", f"> {limit:.3g}", *[""] * 6)
             continue
         verdict = judge(result, reference, count_is_open)
         row(name, " ".join(peer), result, verdict)
         accurate += [result] * bool(verdict[0])
-    ours = run(name, "kernax", "float64", folder)
+    with tempfile.TemporaryDirectory() as store:
+        first = run(name, "kernax", "float64", folder, store=store, is_cold_only=True)
+        ours = run(name, "kernax", "float64", folder, store=store) | {"empty": first["cold"]}
     best = {key: min(result[key] for result in accurate) for key in ("warm", "predict") if accurate}
     ratios = [time / ours[key] for key, time in best.items()]
     row(

@@ -1,7 +1,8 @@
 """Gradients and tuning, beside grid search and himalaya."""
 
-import importlib.util
 import json
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from sklearn import svm
 from sklearn.model_selection import GridSearchCV
 
 import kernax
+from benchmarks import peers
 from benchmarks.cases import Case
-from benchmarks.contender import best_of_three, seconds
+from benchmarks.contender import best_of_three
 from benchmarks.data import is_available, load
 from benchmarks.race import print_row
 from kernax import losses
@@ -121,23 +123,13 @@ def gradient(folder):
 
 
 def ridge_cv(folder):
-    """4,000 rows, 20,000 targets, 20 alphas and 5 folds, in float32 for himalaya."""
-    random = np.random.default_rng(0)
-    X = random.standard_normal((4000, 200), np.float32)
-    y = X @ (random.standard_normal((200, 20000)) * np.geomspace(0.003, 1, 20000)).astype(np.float32)
-    y += random.standard_normal(y.shape, np.float32)
-    options = {"alphas": np.logspace(-3, 3, 20), "kernel": "rbf", "cv": 5}
-    ours = kernax.KernelRidgeCV(gamma=1 / 200, **options)
-    print(f"\nKernelRidgeCV: {seconds(lambda: ours.fit(X, y)):.1f} s, cold")
-    if importlib.util.find_spec("himalaya"):
-        theirs = importlib.import_module("himalaya.kernel_ridge").KernelRidgeCV(
-            kernel_params={"gamma": 1 / 200},
-            solver_params={"n_targets_batch": 5000, "n_alphas_batch": 5},
-            **options,
-        )
-        elapsed = seconds(lambda: theirs.fit(X, y))
-        agreement = np.isclose(ours.alpha_, theirs.best_alphas_, rtol=1e-3).mean()
-        print(f"himalaya: {elapsed:.1f} s, with the same alpha for {agreement:.2%} of targets")
+    (ours, our_alphas), (theirs, their_alphas) = (
+        json.loads(subprocess.check_output([python, "-m", "benchmarks.many_targets", library]))
+        for python, library in [(sys.executable, "kernax"), (peers.python(), "himalaya")]
+    )
+    agreement = np.isclose(our_alphas, their_alphas, rtol=1e-3).mean()
+    print(f"\nKernelRidgeCV: {ours:.1f} s, cold")
+    print(f"himalaya: {theirs:.1f} s, with the same alpha for {agreement:.2%} of targets")
 
 
 PROBES = {"search": search, "gradient": gradient, "ridge-cv": ridge_cv}

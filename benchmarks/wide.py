@@ -4,14 +4,15 @@ The data is synthetic, and nothing in kernax was tuned on it. Cold is a job's fi
 """
 
 import argparse
-import importlib.util
-import multiprocessing
+import json
 import signal
+import subprocess
 import sys
 import tempfile
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from benchmarks import peers
 from benchmarks.contender import seconds
 from benchmarks.race import print_row
 from benchmarks.wide_jobs import JOBS
@@ -31,9 +32,9 @@ def quality(judge, result):
     return f"{judge(result):.4g}" if judge else ""
 
 
-def peer_worker(connection):
+def serve_as_peer():
     """Peers have a process of their own, so that one which runs too long can be stopped."""
-    for name, library, size, limit in iter(connection.recv, None):
+    for name, library, size, limit in map(json.loads, sys.stdin):
         with tempfile.TemporaryDirectory() as folder:
             action, judge = JOBS[name].prepare(library, size, folder)
             signal.setitimer(signal.ITIMER_REAL, limit)  # its default action ends the process
@@ -42,21 +43,20 @@ def peer_worker(connection):
             signal.setitimer(signal.ITIMER_REAL, 0)
             # A first call also pays for the first touch of its memory, which matters less in a long one.
             later = best_later(action) if first < 10 else first
-            connection.send((min(first, later), quality(judge, results[0])))
+            print(json.dumps((min(first, later), quality(judge, results[0]))), flush=True)
 
 
 class Peers:
     def __init__(self):
-        self.connection, self.finished = None, {}
+        self.process, self.finished = None, {}
 
     def fastest(self, name, size, limit):
         """The fastest peer's time, quality and name. Its quality is None if all reached the limit."""
         job, found = JOBS[name], []
         if known := self.finished.get((job.peers_task, size)):
             return known
-        libraries = [peer for peer in job.peers if importlib.util.find_spec(peer)]
         # On the largest size, scikit-learn is several times behind its accelerated version.
-        for library in libraries[: 1 if size == SIZES[-1] else None]:
+        for library in job.peers[: 1 if size == SIZES[-1] else None]:
             found.append((*self.measure(name, library, size, limit), library))
             limit = min(limit, found[-1][0] + 0.5)
         best = min(found, key=lambda entry: entry[0])
@@ -66,32 +66,26 @@ class Peers:
 
     def measure(self, *job):
         """The time and quality, or the limit and None if that was reached."""
-        if self.connection is None:
-            self.connection, theirs = multiprocessing.Pipe()
-            self.process = multiprocessing.get_context("spawn").Process(
-                target=peer_worker, args=(theirs,), daemon=True
-            )
-            self.process.start()
-            theirs.close()
-        self.connection.send(job)
-        try:
-            return self.connection.recv()
-        except EOFError:
-            self.connection = None
-            self.process.join()
-            if self.process.exitcode != -signal.SIGALRM:
-                raise RuntimeError(f"The peer failed on {job}") from None
-            return job[-1], None
+        if self.process is None:
+            command = [peers.python(), "-c", "from benchmarks.wide import serve_as_peer; serve_as_peer()"]
+            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        print(json.dumps(job), file=self.process.stdin, flush=True)
+        if answer := self.process.stdout.readline():
+            return json.loads(answer)
+        status, self.process = self.process.wait(), None
+        if status != -signal.SIGALRM:
+            raise RuntimeError(f"The peer failed on {job}")
+        return job[-1], None
 
 
-def compare(name, size, peers, patience):
+def compare(name, size, rivals, patience):
     with tempfile.TemporaryDirectory() as folder:
         action, judge = JOBS[name].prepare("kernax", size, folder)
         results = []
         cold, warm = seconds(lambda: results.append(action())), best_later(action)
         ours = quality(judge, results[0])
     # A peer that is stopped has no warm time, so it gets long enough for that to matter little.
-    time, theirs, library = peers.fastest(name, size, max(patience * warm, 12))
+    time, theirs, library = rivals.fastest(name, size, max(patience * warm, 12))
     return Row(name, size, cold, warm, JOBS[name].baseline or library, time, ours, theirs)
 
 
@@ -124,13 +118,13 @@ def main():
     parser.add_argument(
         "--patience", type=float, default=6, help="stop a peer at this many times kernax's time"
     )
-    arguments, peers, rows = parser.parse_args(), Peers(), []
+    arguments, rivals, rows = parser.parse_args(), Peers(), []
     for name in arguments.names or JOBS:
         for size in [size for size in arguments.sizes if size in JOBS[name].sizes]:
-            rows.append(compare(name, size, peers, arguments.patience))
+            rows.append(compare(name, size, rivals, arguments.patience))
             print(*rows[-1].cells, sep=" | ", file=sys.stderr, flush=True)
-    if peers.connection:
-        peers.connection.send(None)
+    if rivals.process:
+        rivals.process.communicate()
     print("| Job | Rows | Cold (s) | Warm (s) | Peer | Its time (s) | Ratio | Quality | Its quality |")
     print("|---|--:|--:|--:|---|--:|--:|--:|--:|")
     for row in sorted(rows, key=lambda row: row.ratio):

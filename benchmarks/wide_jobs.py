@@ -18,8 +18,10 @@ from sklearn.linear_model import LogisticRegression, SGDClassifier, SGDRegressor
 from sklearn.metrics.pairwise import laplacian_kernel, rbf_kernel
 from sklearn.pipeline import make_pipeline
 
+from benchmarks.peers import SVMS
+
 warnings.simplefilter("ignore", FutureWarning)
-ALL, MODEST, SVMS, D = (200, 5000, 50000), (200, 5000), ("sklearnex", "sklearn"), 20
+ALL, MODEST, D = (200, 5000, 50000), (200, 5000), 20
 
 
 class Job(NamedTuple):
@@ -86,14 +88,20 @@ def other_kernel(name, function):
     return prepare
 
 
-def wide_sparse(library, size, folder):
+def sparse_data(size, n_classes=2):
+    """Like text: 60 words in a row, drawn from 50,000 by Zipf's law."""
     random = np.random.default_rng(7)
     words = (random.zipf(1.2, (size + 2000, 60)) % 50000).astype(np.int32)
     X = sparse.csr_matrix((np.full(words.size, 0.1), words.ravel(), 60 * np.arange(len(words) + 1)))
     X.sum_duplicates()
     signal = X @ random.normal(size=X.shape[1])
-    y, model = signal > np.median(signal), build(library, "SVC", gamma=0.5)
-    return lambda: model.fit(X[:size], y[:size]), lambda model: model.score(X[size:], y[size:])
+    y = np.digitize(signal, np.quantile(signal, np.arange(1, n_classes) / n_classes))
+    return X[:size], y[:size], X[size:], y[size:]
+
+
+def wide_sparse(library, size, folder):
+    (X, y, *test), model = sparse_data(size), build(library, "SVC", gamma=0.5)
+    return lambda: model.fit(X, y), lambda model: model.score(*test)
 
 
 def on_centres(loss, peer, n_classes=2):
@@ -191,9 +199,7 @@ def command_line(library, size, folder):
 
 
 def importing(library, size, folder):
-    return run(
-        sys.executable, "-c", "from kernax import SVC" if library == "kernax" else "import jax, sklearn.svm"
-    )
+    return run(sys.executable, "-c", f"from {'kernax' if library == 'kernax' else 'sklearn.svm'} import SVC")
 
 
 def like_svm(kind, n_classes=2, is_same_model=False, sizes=ALL, **options):
@@ -247,5 +253,5 @@ JOBS = {
     "save-load": Job(saving, MODEST, ("sklearn",), "pickle"),
     "read": Job(reading, ALL, ("sklearn",), "load_svmlight_file"),
     "command": Job(command_line, ALL, ("sklearn",), "svm-train"),
-    "import": Job(importing, (200,), ("sklearn",), "jax and sklearn.svm"),
+    "import": Job(importing, (200,), ("sklearn",), "sklearn.svm"),
 }

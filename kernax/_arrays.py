@@ -50,7 +50,10 @@ def on_host(tree: Any) -> Any:
     def fetch(leaf: Array) -> Array:
         if is_resident(leaf) and not leaf.is_fully_addressable:
             leaf = multihost_utils.process_allgather(leaf, tiled=True)
-        return leaf if type(leaf) in (int, float) else namespace(leaf).asarray(leaf)
+        if type(leaf) in (int, float, np.ndarray) or isinstance(leaf, jax.core.Tracer):
+            return leaf
+        # Unlike NumPy's conversion, this wait notices Ctrl-C.
+        return np.asarray(leaf.block_until_ready() if isinstance(leaf, jax.Array) else leaf)
 
     return jax.tree.map(fetch, tree)
 

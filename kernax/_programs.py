@@ -1,5 +1,6 @@
 """One call's executable: from this process's memory, from the store, or else from the compiler."""
 
+import contextlib
 import functools
 import hashlib
 import io
@@ -83,13 +84,23 @@ def _find(call: Call) -> Program:
     try:
         arguments = _signature.describe((call.statics, call.structure, call.hardware))
     except _signature.ForeignCodeError:
-        # A user's kernel, loss or optimiser is known only by the operations that it traces to.
-        lowered, structure = _lower(call)
-        key = _key(call, lowered.as_text())
-        return (_load(key, call) or _compile(key, lowered, None))._replace(structure=structure)
+        return _find_by_content(call)
     # kernax's own code is known by name, which saves tracing it too.
     key = _key(call, call.function.__module__, call.function.__qualname__, arguments)
-    return _load(key, call) or _compile(key, *_lower(call))
+    if program := _load(key, call):
+        return program
+    _, lowered, structure = _trace(call)
+    return _compile(key, lowered, structure)
+
+
+def _find_by_content(call: Call) -> Program:
+    """A user's kernel, loss or optimiser is known only by the operations and arrays that it traces to."""
+    jaxpr, lowered, structure = _trace(call)
+    try:
+        key = _key(call, lowered.as_text(), _signature.constants_digest(jaxpr))
+    except _signature.ForeignCodeError:
+        return Program(lowered.compile(), structure)
+    return (_load(key, call) or _compile(key, lowered, None))._replace(structure=structure)
 
 
 def _key(call: Call, *description: Any) -> str:
@@ -97,7 +108,8 @@ def _key(call: Call, *description: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _lower(call: Call) -> tuple[jax.stages.Lowered, Any]:
+def _trace(call: Call) -> tuple[Any, jax.stages.Lowered, Any]:
+    """The jaxpr, its lowering, and the structure of the result."""
     structures = []
 
     def on_leaves(*leaves: Any) -> list[Any]:
@@ -111,7 +123,8 @@ def _lower(call: Call) -> tuple[jax.stages.Lowered, Any]:
     donated = jax.tree.leaves([places[name] for name in call.donated])
     shapes = [jax.ShapeDtypeStruct(own.shape, own.dtype, weak_type=own.weak_type) for own in call.types]
     with jax.default_device(call.device):
-        return jax.jit(on_leaves, donate_argnums=donated).lower(*shapes), structures[0]
+        traced = jax.jit(on_leaves, donate_argnums=donated).trace(*shapes)
+        return traced.jaxpr, traced.lower(), structures[0]
 
 
 def _compile(key: str, lowered: jax.stages.Lowered, structure: Any) -> Program:
@@ -146,13 +159,16 @@ class _Unpickler(pickle.Unpickler):
 
 def _save(key: str, program: Program) -> None:
     content = io.BytesIO()
-    _Pickler(content).dump((serialize_executable.serialize(program.executable), program.structure))
-    _store.write(key, content.getvalue())
+    # Not every back end can serialise every program, and each fails in its own way.
+    with contextlib.suppress(Exception):
+        _Pickler(content).dump((serialize_executable.serialize(program.executable), program.structure))
+        _store.write(key, content.getvalue())
 
 
 def _load(key: str, call: Call) -> Program | None:
-    if (content := _store.read(key)) is None:
-        return None
-    serialized, structure = _Unpickler(content, call.device).load()
-    executable = serialize_executable.deserialize_and_load(*serialized, call.device.client, [call.device])
-    return Program(executable, structure)
+    if content := _store.read(key):
+        with contextlib.suppress(Exception):
+            serialized, structure = _Unpickler(content, call.device).load()
+            place = {"backend": call.device.client, "execution_devices": [call.device]}
+            return Program(serialize_executable.deserialize_and_load(*serialized, **place), structure)
+    return None

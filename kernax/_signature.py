@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.extend.core
 import jaxlib
 import numpy as np
 import optax
@@ -50,6 +51,19 @@ def _is_known(kind: type) -> bool:
         functions = (getattr(method, "fget", method) for method in methods)
         modules += [own.__globals__["__name__"] for own in functions if inspect.isfunction(own)]
     return all(module.partition(".")[0] in KNOWN_PACKAGES for module in modules)
+
+
+def constants_digest(jaxpr: Any) -> str:
+    """A digest of the arrays that a trace captured. The large ones are not in its lowered text."""
+    digest = hashlib.sha256()
+    for constant in jaxpr.consts:
+        try:
+            digest.update(np.asarray(constant).tobytes())
+        except TypeError:  # a random key, or a mutable reference
+            raise ForeignCodeError(constant) from None
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        digest.update(constants_digest(inner).encode())
+    return digest.hexdigest()
 
 
 def source_digest() -> str:

@@ -9,8 +9,6 @@ import os
 import stat
 from pathlib import Path
 
-import platformdirs
-
 from kernax._files import replacing
 
 # A program takes 0.1 to 2 MB. Past this, those unused for longest are deleted.
@@ -20,7 +18,10 @@ CHECKSUM_BYTES = 32
 
 def folder() -> Path | None:
     """Where the programs are kept, or None if `KERNAX_CACHE` is "off"."""
-    choice = os.environ.get("KERNAX_CACHE") or platformdirs.user_cache_dir("kernax")
+    if not (choice := os.environ.get("KERNAX_CACHE")):
+        import platformdirs  # here, so that a checkout that names its folder runs without it
+
+        choice = platformdirs.user_cache_dir("kernax")
     return None if choice == "off" else Path(choice).expanduser() / "kernax-programs"
 
 

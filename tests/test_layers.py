@@ -41,7 +41,5 @@ def test_imports_point_down():
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for package, *parts in (name.split(".") for name in imports_of(path)):
             assert package != "sklearn" or HEIGHTS[own] >= HEIGHTS["estimators"], path
-            assert package != "kernax" or parts[:1] in ([], [own], ["__version__"]) or HEIGHTS[parts[0]] < HEIGHTS[own], (
-                path,
-                parts,
-            )
+            if package == "kernax" and parts and parts[0] not in (own, "__version__"):
+                assert HEIGHTS[parts[0]] < HEIGHTS[own], (path, parts)
