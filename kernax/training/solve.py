@@ -24,12 +24,9 @@ from kernax.training.task import Task
 
 # Fits up to C = 100 have ended within this. One that is still going is handed to the exact solver.
 EPOCHS_BEFORE_FINISH = 256
-# With few rows a gradient depends on just which of them lie on a kink, and this tolerance settles that.
-POLISHED_ROWS, POLISHED_TOL = 4096, 1e-6
-
-
-def _needs_polish(task: Task) -> bool:
-    return task.is_differentiated and task.source.size <= POLISHED_ROWS
+# A gradient depends on just which rows lie on a kink, which steps leave unsettled. So a differentiated
+# fit is exact up to the first number of rows, and up to the second it goes on to this tolerance.
+DIFFERENTIATED_ROWS, POLISHED_ROWS, POLISHED_TOL = 32768, 4096, 1e-6
 
 
 def has_exact_solver(task: Task, settings: Settings) -> bool:
@@ -79,7 +76,8 @@ def _solve(
     task = task._replace(y=namespace(task.y).asarray(task.y))
     if solver == "exact" or (namespace(task.C) is np and np.isinf(task.C)):
         return _solve_exactly(task, settings, init)
-    if _needs_polish(task) and not optimizer and has_exact_solver(task, settings):
+    wants_optimum = task.is_differentiated and task.source.size <= DIFFERENTIATED_ROWS
+    if wants_optimum and not optimizer and has_exact_solver(task, settings):
         return finish_exactly(task, settings, init)
     can_finish = not task.source.is_traced and has_exact_solver(task, settings)
     # An epoch costs more with each column, and on all rows the exact solver soon catches up.
@@ -139,13 +137,13 @@ def ridge_on_centers(task: Task, settings: Settings) -> Solution:
 
 
 def _solve_exactly(task: Task, settings: Settings, init: Solution | None) -> Solution:
+    tol = settings.tol or _exact_tol(task)
     has_kinks = isinstance(task.loss, PiecewiseQuadratic | MulticlassHinge) and type(task.loss) is not Squared
-    if settings.tol or not (has_kinks and _needs_polish(task)):
-        return _by_exact_method(task, settings, init)._replace(exact_solver=True)
-    solution = _by_exact_method(task, settings._replace(tol=POLISHED_TOL), init)
-    return solution._replace(
-        converged=solution.converged | (solution.gap <= _exact_tol(task)), exact_solver=True
-    )
+    is_small = task.source.size <= POLISHED_ROWS
+    if task.is_differentiated and has_kinks and is_small and POLISHED_TOL < tol <= exact.DEFAULT_TOL:
+        solution = _by_exact_method(task, settings._replace(tol=POLISHED_TOL), init)
+        return solution._replace(converged=solution.gap <= tol, exact_solver=True)
+    return _by_exact_method(task, settings, init)._replace(exact_solver=True)
 
 
 def _by_exact_method(task: Task, settings: Settings, init: Solution | None) -> Solution:
