@@ -13,9 +13,6 @@ import jax
 import numpy as np
 
 from kernax._files import replacing
-from kernax.solvers.fingerprint import fingerprint
-
-__all__ = ["Checkpoint", "fingerprint"]
 
 SECONDS_BETWEEN_SAVES = 2.0
 # Saving may take this share of a fit's time.

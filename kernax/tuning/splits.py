@@ -12,7 +12,7 @@ Split = tuple[np.ndarray, np.ndarray]
 
 
 def make_splits(
-    cv: Any, X: Any, y: np.ndarray, groups: Any, weights: np.ndarray, has_classes: bool, _seed: Any = None
+    cv: Any, X: Any, y: np.ndarray, groups: Any, weights: np.ndarray, has_classes: bool
 ) -> list[Split]:
     """The user's splits. Where `cv` leaves the choice open, groups are kept whole and nothing is shuffled.
 
