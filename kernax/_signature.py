@@ -1,8 +1,11 @@
 """What decides a compiled program, as text that means the same in every process."""
 
+__lazy_modules__ = ["jax.extend.core"]
+
 import enum
 import functools
 import hashlib
+import importlib.metadata
 import inspect
 import os
 import platform
@@ -11,10 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.extend.core
 import jaxlib
 import numpy as np
-import optax
+from jax.extend.core import subjaxprs
 
 PACKAGE = Path(__file__).parent
 # Their code is pinned down by `surroundings`, so one of their classes is known by its name.
@@ -61,7 +63,7 @@ def constants_digest(jaxpr: Any) -> str:
             digest.update(np.asarray(constant).tobytes())
         except TypeError:  # a random key, or a mutable reference
             raise ForeignCodeError(constant) from None
-    for inner in jax.extend.core.subjaxprs(jaxpr):
+    for inner in subjaxprs(jaxpr):
         digest.update(constants_digest(inner).encode())
     return digest.hexdigest()
 
@@ -79,10 +81,16 @@ SOURCE_AT_IMPORT = source_digest()
 
 def surroundings(device: jax.Device) -> str:
     """Everything outside a call that can change its program."""
-    libraries = (sys.version, jax.__version__, jaxlib.__version__, np.__version__, optax.__version__)
+    libraries = (sys.version, jax.__version__, jaxlib.__version__, np.__version__, _optax_version())
     compiler = (os.environ.get("XLA_FLAGS"), sorted(jax.config.values.items()))
     machine = (_processor(), os.cpu_count(), device.device_kind, device.client.platform_version)
     return repr((SOURCE_AT_IMPORT, libraries, compiler, machine))
+
+
+@functools.cache
+def _optax_version() -> str:
+    """Without importing it, which most fits need not do."""
+    return importlib.metadata.version("optax")
 
 
 @functools.cache

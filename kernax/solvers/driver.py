@@ -82,14 +82,12 @@ class Progress:
     def __init__(
         self, verbose: bool | None, max_time: float | None = None, checkpoint: Checkpoint | None = None
     ) -> None:
-        is_watched = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
         self._verbose, self.checkpoint = verbose, checkpoint
         self._bar: Any = None
         self._counts: dict[int, int] = {}
         self._lock = threading.Lock()
         self.is_cancelled = self.is_late = False
-        wait = 0 if verbose else SECONDS_BEFORE_PROGRESS if verbose is None and is_watched else np.inf
-        self._show_at = time.perf_counter() + wait
+        self._show_at = time.perf_counter() + _seconds_before_showing(verbose)
         self.deadline = time.perf_counter() + (max_time or np.inf)
 
     def __enter__(self) -> Self:
@@ -118,6 +116,16 @@ class Progress:
             self._counts[threading.get_ident()] = int(status.n_iter)
             self._bar.set_postfix({measure: f"{status.gap:.3g}"}, refresh=False)
             self._bar.update(sum(self._counts.values()) - self._bar.n)
+
+
+def _seconds_before_showing(verbose: bool | None) -> float:
+    # A windowed program has no stderr, and a logger that stands in for it may have only `write`.
+    if sys.stderr is None or getattr(sys.stderr, "closed", False):
+        return np.inf
+    if verbose is not None:
+        return 0 if verbose else np.inf
+    is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    return SECONDS_BEFORE_PROGRESS if is_terminal or "ipykernel" in sys.modules else np.inf
 
 
 def run[AnyState: State](
