@@ -1,8 +1,11 @@
 """Many centres, streamed rows, and fits that are stopped and resumed."""
 
-import pickle
+import math
+import re
 import tracemalloc
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -15,8 +18,11 @@ from sklearn.linear_model import Ridge
 import kernax
 from kernax import SVC, KernelClassifier, KernelRegressor, KernelRidge
 from kernax.matrices import memory
+from kernax.matrices.source import FLOAT32, FLOAT64, Source
 from kernax.solvers import checkpoint, driver
+from kernax.solvers.bases import Centers
 from kernax.training import basis, growth, streaming
+from kernax.training.centers import block_length
 
 
 def true_objective(model, loss, X, y):
@@ -35,11 +41,22 @@ def test_blocks_of_centres_reach_the_objective_of_whole_matrices(C, monkeypatch)
     model.set_params(warm_start=True).fit(X, y)
     assert_array_equal(model.centers_, whole.centers_)
     assert_allclose([model.objective_, true_objective(model, "hinge", X, y)], whole.objective_, rtol=0.01)
+    assert model.solver_ == whole.solver_ == "sgd"
     assert model.n_iter_ >= model.fit(X, y).n_iter_
 
 
-def test_many_centres_need_no_square_matrix():
-    assert solve.preconditioner_bytes(32768, solve.block_length(32768, 2**40)) < 32768**2 * 4 / 2
+def test_many_centres_need_no_square_matrix(float64):
+    """The solver's programs are traced for 32,768 centres, and every array in them is measured."""
+    n_centers, n_rows = 32768, 73728
+    X = np.zeros((n_rows, 4), np.float32)
+    matrix = Source(kernax.kernels.RBF(), X, np.arange(n_rows), 2**40).matrix(FLOAT32, np.arange(n_centers))
+
+    def prepare(matrix):
+        centers = Centers.of(matrix, FLOAT64, True, block_length(n_centers, 2**40))
+        return centers.precondition(jnp.ones(n_rows), 1.0)
+
+    shapes = re.findall(r"f\d\d\[([\d,]+)\]", str(jax.make_jaxpr(prepare)(matrix)))
+    assert n_centers < max(math.prod(map(int, shape.split(","))) for shape in shapes) < n_centers**2 / 8
 
 
 @pytest.mark.parametrize(("fit_intercept", "alpha"), [(False, 0.1), (True, [0.01, 10.0])])
@@ -63,6 +80,7 @@ def test_own_centres_are_used(convert):
     centers = np.random.default_rng(1).normal(size=(20, 3))
     design = features(X, centers, 0.5)
     model = KernelRegressor("squared", gamma=0.5, centers=convert(centers), tol=1e-4).fit(convert(X), y)
+    assert model.solver_ == "sgd"
     assert_allclose(model.predict(X), Ridge().fit(design, y).predict(design), atol=0.02)
 
 
@@ -72,7 +90,7 @@ def test_a_rare_class_is_among_the_centres_and_the_held_out_rows():
     model = KernelClassifier(n_centers=32, multi_class="ovr", random_state=0).fit(X, y)
     assert (model.centers_ > 7).all(1).any() and (model.predict(X[:10]) == 5).all()
     rare_first = kernax.training.task.Task(
-        solve.Source(None, X, np.arange(10000), 0),
+        Source(None, X, np.arange(10000), 0),
         kernax.losses.Hinge(),
         np.where(y == 5, 1, -1)[:, None],
         np.ones(10000),
@@ -112,7 +130,7 @@ def test_a_start_too_fine_for_float32_is_still_certified(seed):
     """The last fit of a growth starts at a float64 answer, which no float32 step improves on."""
     X, y = regression(5000)
     model = KernelRegressor(max_centers=128, max_iter=100, random_state=seed).fit(X, y)
-    assert model.converged_
+    assert model.solver_ == "sgd" and model.converged_
     assert model.n_iter_ < 20
 
 
@@ -167,41 +185,6 @@ def test_a_thousand_classes_hold_no_array_of_rows_by_classes():
     model = KernelClassifier("logistic", C=10, n_centers=64, max_iter=2)
     assert peak_bytes(lambda: model.fit(X, y).predict(X)) < 8 * 40000 * 1000 / 2
     assert model.score(X, y) > 0.95
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "kernel", "batch"),
-    [(KernelClassifier, "rbf", 50), (KernelRegressor, "rbf", 1000), (KernelRegressor, "linear", 1000)],
-)
-def test_partial_fit_comes_close_to_fit_in_one_pass(kind, kernel, batch):
-    X, y = classification(10000, n_classes=3) if kind is KernelClassifier else regression(10000)
-    options = {"classes": [0, 1, 2]} if kind is KernelClassifier else {}
-    model = kind(kernel=kernel, n_centers=64 if kernel == "rbf" else "auto", random_state=0)
-    expected = clone(model).fit(X[:8000], y[:8000]).score(X[8000:], y[8000:])
-    for start in range(0, 8000, batch):
-        model.partial_fit(X[start : start + batch], y[start : start + batch], **options)
-        model = pickle.loads(pickle.dumps(model)) if start == 4000 else model
-    assert model.score(X[8000:], y[8000:]) > expected - 0.04
-
-
-@pytest.mark.parametrize("loss", ["hinge", "logistic"])
-def test_partial_fit_starts_from_a_single_row(loss):
-    X, y = classification(60)
-    model = KernelClassifier(loss, n_centers=50, gamma=0.5)
-    for row in range(60):
-        model.partial_fit(X[row : row + 1], y[row : row + 1], classes=[-1, 1])
-    assert model.score(X, y) > 0.75
-
-
-def test_partial_fit_goes_on_from_fit_and_checks_its_labels():
-    X, y = classification(2000)
-    model = KernelClassifier().fit(X[:100], y[:100])
-    assert model.score(X, y) < model.partial_fit(X[100:], y[100:]).score(X, y)
-    with pytest.raises(ValueError, match="label 7"):
-        model.partial_fit(X[:1], [7])
-    with pytest.raises(ValueError, match="classes must be passed"):
-        KernelClassifier().partial_fit(X, y)
 
 
 LONG_FITS = {

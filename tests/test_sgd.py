@@ -38,8 +38,8 @@ def true_objective(model, loss, X, y, weights=1.0):
 
 
 def assert_certified(model, reached, best):
-    """The model reports its own objective, and is no farther from the optimum than it claims."""
-    assert model.converged_
+    """Steps alone found the model. It reports its own objective, and is as near the optimum as it claims."""
+    assert model.solver_ == "sgd" and model.converged_
     assert_allclose(model.objective_, reached, rtol=3e-4)  # float32 kernel values, times C up to 100
     assert reached <= best * (1 + model.gap_ + 1e-5) <= best * 1.0101
 
@@ -82,6 +82,7 @@ def test_units_of_y_do_not_matter(scale):
     ]:
         expected = KernelRegressor(n_centers="all", **plain).fit(X, y).objective_ * scale**power
         model = KernelRegressor(n_centers="all", **scaled).fit(X, (y + 1000) * scale)
+        assert model.solver_ == "sgd"
         assert_allclose(model.objective_, expected, rtol=0.01)
 
 
@@ -177,6 +178,21 @@ def test_another_optimiser_is_used_and_converges(n_centers):
     assert_allclose(adam, plain, rtol=0.01)
 
 
+@pytest.mark.parametrize(
+    "parameters", [{"n_centers": "all"}, {"n_centers": 40}, {"kernel": "linear"}], ids=str
+)
+def test_an_optimiser_sees_the_real_parameters(parameters):
+    """With gradients ignored, weight decay must shrink the whole function by one factor."""
+    model, X, y = estimator_and_data("squared", warm_start=True, **parameters)
+    start = model.fit(X, y + 2).predict(X)
+    decay = optax.chain(optax.set_to_zero(), optax.add_decayed_weights(-0.01))
+    with pytest.warns(ConvergenceWarning):
+        model.set_params(optimizer=decay, max_iter=3).fit(X, y / 1000)
+    factors = model.predict(X) / start
+    assert model.solver_ == "sgd" and 0.2 < factors.mean() < 0.95
+    assert_allclose(factors, factors.mean(), rtol=1e-4)
+
+
 def test_indefinite_kernel_keeps_to_its_positive_part():
     X, y = classification()
     K = sigmoid_kernel(X, gamma=1, coef0=-1)
@@ -184,13 +200,15 @@ def test_indefinite_kernel_keeps_to_its_positive_part():
     best = minimum(LOSSES["hinge"], vectors[:, values > 0] * np.sqrt(values[values > 0]), y, 1)
     named = KernelClassifier(kernel="sigmoid", gamma=1, coef0=-1).fit(X, y)
     precomputed = KernelClassifier(kernel="precomputed").fit(K, y)
+    assert named.solver_ == precomputed.solver_ == "sgd"
     assert_allclose([named.objective_, precomputed.objective_], best, rtol=0.01)
 
 
 def test_class_weights_are_sample_weights():
-    X, y = classification()
-    by_class = KernelClassifier(gamma=GAMMA, class_weight={1: 5}, random_state=0).fit(X, y)
-    by_row = KernelClassifier(gamma=GAMMA, random_state=0).fit(X, y, sample_weight=np.where(y == 1, 5, 1))
+    model, X, y = estimator_and_data("hinge")
+    by_class = clone(model).set_params(class_weight={1: 5}).fit(X, y)
+    by_row = model.fit(X, y, sample_weight=np.where(y == 1, 5, 1))
+    assert by_class.solver_ == by_row.solver_ == "sgd"
     assert_allclose(by_class.dual_coef_, by_row.dual_coef_)
 
 

@@ -118,7 +118,8 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
             sample_weight = self._read_weights(sample_weight, X, y)
             self.classes_, codes, _, factors = encode_labels(y, sample_weight, self.class_weight)
             self.loss_ = self._choose_loss(len(self.classes_))
-            self._minimize(self.loss_, X, self._targets(codes), sample_weight, factors, 1.0, progress)
+            rows = self._minimize(self.loss_, X, self._targets(codes), sample_weight, factors, 1.0, progress)
+            self._start_stream(rows, codes, sample_weight * factors)
         return self
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -146,7 +147,7 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
             self.loss_ = self._choose_loss(len(listed))
             codes = np.searchsorted(listed, y)
             weights = self._read_weights(sample_weight, X, y) * factors[codes]
-            self._learn(X, codes, self._targets, weights, progress)
+            self._learn(X, codes, weights, progress)
         return self
 
     def _choose_loss(self, n_classes: int) -> losses.Loss:
@@ -155,8 +156,8 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
             self._JOINT_FORMS.get(type(loss), loss) if n_classes > 2 and self.multi_class == "joint" else loss
         )
 
-    def _targets(self, codes: np.ndarray) -> Any:
-        return class_targets(codes, len(self.classes_), isinstance(self.loss_, losses.JointLoss))
+    def _targets(self, y: np.ndarray) -> Any:
+        return class_targets(y, len(self.classes_), isinstance(self.loss_, losses.JointLoss))
 
     def decision_function(self, X: Any) -> np.ndarray:
         """A score for each class or, with two classes, one score that is positive for the second."""

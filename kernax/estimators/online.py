@@ -1,174 +1,265 @@
-"""Learning from one batch after another.
+"""Learning from one batch after another, in any order.
 
-The first rows become the centres, so until there are enough of them they are kept and fitted exactly.
-From then on each batch takes one pass of streamed steps, on the objective of all the rows seen so far.
+A weighted sample stands for all the rows seen so far. Each batch takes one pass of streamed steps,
+mixed with as many rows from the sample, so that a sorted stream does not wipe out what came before.
+The rows since the last review are news. Once their cost, their leverage or their loss matches that of
+all the earlier rows, the model is reviewed: γ, the centres and the fit are made afresh from the sample.
 """
 
 import copy
-import dataclasses
-import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
-from kernax._arrays import bucket, cast, chunks, on_host
+from kernax._arrays import Array, bucket, cast, chunks, on_host
+from kernax._checks import muted
+from kernax._compile import compiled
 from kernax.estimators.base import select_rows
 from kernax.estimators.batch import Batch
 from kernax.estimators.risk import RiskMinimizer
-from kernax.estimators.targets import spread
+from kernax.estimators.stepper import Stepper
+from kernax.kernels import Linear
 from kernax.losses import Loss
 from kernax.matrices.expansion import Expansion
-from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.memory import budget_in_bytes, require_memory
-from kernax.matrices.source import FLOAT64, Source
+from kernax.matrices.source import BYTES_PER_ROW, FLOAT64
 from kernax.matrices.sparse import dense
-from kernax.solvers.bases import Basis, Centers, Features
-from kernax.solvers.driver import Progress, Solution
-from kernax.solvers.nystrom import is_definite
-from kernax.solvers.sgd.stream import Chunk, Learner, Learning
-from kernax.training.basis import arrange_centers
-from kernax.training.task import ClassColumns
+from kernax.solvers.driver import Progress
+from kernax.solvers.sgd.sampling import priority_sample, shares
+from kernax.solvers.spread import robust_spread
+from kernax.training.streaming import CHUNK_ENTRIES, SAMPLE_ROWS
+from kernax.training.task import MAX_FEATURES
 
 # A stream cannot be held out from and read again, so "auto" means this many centres.
 AUTO_CENTERS = 2048
-# The preconditioner is rebuilt each time the rows seen have grown this many times over.
-REBUILD_AFTER = 4
+# However long its rows, the sample has this many for each centre.
+SAMPLE_PER_CENTER = 4
+# A review's fit need only be good enough for the steps to go on from.
+REVIEW_EPOCHS = 64
+# One row of the sample in this many judges between the old model and the new.
+HELD_OUT_EVERY = 8
 
 
 class Stream(NamedTuple):
-    """What `partial_fit` keeps between calls."""
+    """What `partial_fit` keeps between calls. The first three fields are saved with the model."""
 
     sample: Batch
-    """The first rows, and later a mixture of early and recent ones."""
     n_rows: int
     n_fitted: int = 0
-    learner: Learner | None = None
-    learning: Learning | None = None
-    centers: Any = None
-    origin: Any = None
+    """The rows at the last review. It is 0 after a `fit` that kept no rows, which no review may forget."""
+    stepper: Stepper | None = None
+    news: Array = 0.0
+    """The sum of `Stepper.news` since the last review."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the sample still holds every row."""
+        return len(self.sample.y) >= self.n_rows and self.n_fitted > 0
+
+    @property
+    def random(self) -> np.random.Generator:
+        return np.random.default_rng(self.n_rows)
 
 
 class OnlineRiskMinimizer(RiskMinimizer):
     loss_: Loss
+    n_features_in_: int
     _stream: Stream | None
 
-    def _learn(
-        self, X: Any, y: np.ndarray, to_targets: Callable, weights: np.ndarray, progress: Progress
-    ) -> None:
+    def _targets(self, y: np.ndarray) -> Any:
+        """What the loss takes for the y of a batch."""
+        return y
+
+    def _start_stream(self, rows: np.ndarray, y: np.ndarray, weights: np.ndarray) -> None:
+        """After `fit`, the `rows` that became centres are a sample that costs little to keep."""
+        if len(rows) and self._has_feature_rows:
+            sample = Batch(self._expansion.centers, y[rows], weights[rows])
+            n_rows = max(self._n_rows_seen, len(rows))  # the fit counted repeated rows once
+            self._stream = Stream(sample, n_rows, n_rows)
+
+    def _learn(self, X: Any, y: np.ndarray, weights: np.ndarray, progress: Progress) -> None:
         if not self._has_feature_rows or np.isinf(self.C):
             raise ValueError("partial_fit needs a finite C, and a named kernel or a Kernel object. Use fit.")
-        if hasattr(self, "dual_coef_") and to_targets(y).shape[1:] != self.dual_coef_.shape[1:]:
+        target_shape = self._targets(y[:1]).shape[1:]
+        if hasattr(self, "dual_coef_") and target_shape != self.dual_coef_.shape[1:]:
             raise ValueError(
                 f"y has shape {y.shape}, but this model's targets have shape {self.dual_coef_.shape[1:]}."
             )
-        budget = budget_in_bytes(self.memory_budget)
+        budget, row_length = budget_in_bytes(self.memory_budget), X.shape[1] + int(np.prod(target_shape))
         job = "partial_fit reads dense rows, and keeping some of these"
-        require_memory(32 * self._first_rows * X.shape[1], budget, job, "use fit")
+        require_memory(32 * self._most_centers * X.shape[1], budget, job, "use fit")
+        capacity = max(min(SAMPLE_ROWS, CHUNK_ENTRIES // row_length), SAMPLE_PER_CENTER * self._most_centers)
+        capacity = max(min(capacity, budget // (32 * row_length + 2 * BYTES_PER_ROW)), self._most_centers)
         order = np.random.default_rng(0).permutation(np.flatnonzero(weights))
-        for run in chunks(len(order), X.shape[1] + np.prod(to_targets(y[:1]).shape), 2**22):
+        for run in chunks(len(order), 1, capacity):
             rows = order[run]
-            self._learn_run(
-                Batch(dense(select_rows(X, rows)), y[rows], weights[rows]), to_targets, budget, progress
-            )
+            self._learn_run(Batch(dense(select_rows(X, rows)), y[rows], weights[rows]), capacity, progress)
 
     @property
-    def _first_rows(self) -> int:
+    def _most_centers(self) -> int:
         is_counted = self.centers is None and not isinstance(self.n_centers, str)
         return int(self.n_centers) if is_counted else min(self.max_centers or AUTO_CENTERS, AUTO_CENTERS)
 
-    def _learn_run(self, batch: Batch, to_targets: Callable, budget: int, progress: Progress) -> None:
-        stream, is_fitted = getattr(self, "_stream", None), hasattr(self, "dual_coef_")
-        if not is_fitted or (stream and stream.n_fitted > 0 and stream.n_rows < self._first_rows):
-            room = max(self._first_rows - (stream.n_rows if stream else 0), 0)
-            first, batch = batch.select(slice(room)), batch.select(slice(room, None))
-            kept = stream.sample.joined(first) if stream else first
-            stream = Stream(kept, len(kept.y), stream.n_fitted if stream else 0)
-            # A fit after every small batch would take time as the square of the rows.
-            if stream.n_rows >= min(1.1 * stream.n_fitted, self._first_rows):
-                self._fit_first_rows(kept, to_targets, progress)
-                stream = stream._replace(n_fitted=stream.n_rows)
-            self._stream = stream
-        if len(batch.y):
-            stream = stream or Stream(batch.select(slice(0)), self._n_rows_seen)
-            self._take_steps(stream, batch, to_targets, budget)
+    @property
+    def _has_feature_weights(self) -> bool:
+        is_linear = self.kernel == "linear" or type(self.kernel) is Linear
+        return is_linear and self.centers is None and self.n_features_in_ <= MAX_FEATURES
 
-    def _fit_first_rows(self, rows: Batch, to_targets: Callable, progress: Progress) -> None:
-        helper = copy.copy(self).set_params(
-            solver="exact", n_centers="all", max_centers=None, warm_start=False, tol=None, max_iter=None
-        )
-        targets = to_targets(rows.y)
-        scale = (
-            1.0
-            if isinstance(targets, ClassColumns) or self.loss_.needs_signs
-            else spread(targets, rows.weights)
-        )
-        # The first rows may lack a class, and then there is no optimum to converge to.
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            helper._minimize(self.loss_, rows.X, targets, rows.weights, 1.0, scale, progress)
-        self.__dict__.update(
-            {name: value for name, value in vars(helper).items() if name not in self.get_params(deep=False)}
-        )
+    def _has_every_row_as_center(self, n_rows: int) -> bool:
+        return n_rows <= self._most_centers and self.centers is None and not self._has_feature_weights
 
-    def _chunk(self, rows: Batch, to_targets: Callable, like: KernelMatrix, origin: Any) -> Chunk:
-        source = Source(self.kernel_, rows.X, np.arange(len(rows.y)), 0, shift=origin)
-        return Chunk.of(source, to_targets(rows.y), self.C * rows.weights, like, bucket(source.size))
+    def _learn_run(self, batch: Batch, capacity: int, progress: Progress) -> None:
+        if not hasattr(self, "dual_coef_"):
+            self._weight_seen, self._n_rows_seen = batch.weights.sum(), len(batch.y)
+            self._adopt(self._refitted(batch, progress), Stream(batch, len(batch.y)))
+            return
+        before = self._stream or Stream(batch.select(slice(0)), self._n_rows_seen)
+        before = before._replace(sample=before.sample._replace(X=dense(before.sample.X)))
+        is_early = before.is_whole and self._has_every_row_as_center(before.n_fitted + 1)
+        if not (is_early or before.stepper):
+            before = self._with_stepper(before, before.sample if len(before.sample.y) else batch, capacity)
+        stream = before._replace(sample=before.sample.joined(batch), n_rows=before.n_rows + len(batch.y))
+        self._weight_seen, self._n_rows_seen = self._weight_seen + batch.weights.sum(), stream.n_rows
+        # Only a fit to every row has a measure of how far it is from the optimum.
+        self._stream, self.gap_, self.converged_ = stream, np.inf, False
+        if before.stepper is None:
+            if self._is_outdated(stream):
+                self._adopt(self._refitted(stream.sample, progress), stream)
+            return
 
-    def _rebuilt(
-        self, stream: Stream, batch: Batch, to_targets: Callable, total_cost: float, budget: int
-    ) -> Stream:
-        """The stream with a learner that starts from the present model."""
-        sample = batch.select(slice(self._first_rows)).joined(stream.sample.select(slice(self._first_rows)))
-        coef, centers = self._expansion.coef, dense(self.centers_)
-        source = Source(self.kernel_, sample.X, np.arange(len(sample.y)), budget, given_centers=centers)
-        if len(self._center_index):
-            order, block = arrange_centers(source, np.arange(len(coef)))
-            basis: Basis = Centers.of(source.matrix(FLOAT64, order), FLOAT64, is_definite(source), block)
-            centers, guess = centers[order], Solution.guess(coef[order], self.intercept_, None)
-        else:
-            shift = self.fit_intercept * sample.X.mean(0)
-            source = dataclasses.replace(source, shift=shift)
-            basis = Features.of(source.matrix(FLOAT64))
-            guess = Solution.guess(centers.T @ coef, self.intercept_ + shift @ centers.T @ coef, None)
-        loss = cast(on_host(self.loss_), FLOAT64)
-        chunk = self._chunk(sample, to_targets, basis.matrix, source.origin)
-        learner, learning = Learner.start(
-            basis, loss, chunk, total_cost, self.fit_intercept, self.optimizer, guess
+        news = before.stepper.news(self._priced(batch))
+        stream = stream._replace(news=stream.news + news.sum(0))
+        if stream.news.max() >= 1 or stream.n_rows >= 2 * stream.n_fitted > 0:
+            self._review(stream, batch, capacity, progress)
+            return
+        if len(stream.sample.y) > capacity:
+            chances = np.minimum(capacity * news.mean(1), 1)
+            admitted = batch._replace(weights=batch.weights / chances)
+            admitted = admitted.select(stream.random.random(len(chances)) < chances)
+            stream = stream._replace(sample=before.sample.joined(admitted))
+        self._take_steps(stream, batch)
+
+    def _is_outdated(self, stream: Stream) -> bool:
+        """While every row is a centre, a fit after each small batch would take time as the rows squared."""
+        if stream.n_rows >= min(1.1 * stream.n_fitted, self._most_centers):
+            return True
+        waiting = stream.sample.select(slice(stream.n_fitted - stream.n_rows, None))
+        return stream.n_rows >= 1.01 * stream.n_fitted and self._total_loss(waiting) > self.objective_
+
+    def _review(self, stream: Stream, batch: Batch, capacity: int, progress: Progress) -> None:
+        if len(stream.sample.y) > capacity:
+            assert stream.stepper is not None
+            news = stream.stepper.news(self._priced(stream.sample))
+            kept, stands_for = priority_sample(shares(*news.T), capacity, stream.random)
+            sample = stream.sample.select(kept)
+            stream = stream._replace(sample=sample._replace(weights=sample.weights * stands_for))
+        if not stream.is_whole:
+            reviewed = stream._replace(n_fitted=stream.n_fitted and stream.n_rows)
+            self._take_steps(self._with_stepper(reviewed, stream.sample, capacity), batch)
+        if stream.is_whole or self._is_beaten(stream, progress):
+            model = self._refitted(stream.sample, progress)
+            if not progress.is_late:  # a fit that was cut short may be worse than the model so far
+                self._adopt(model, stream)
+
+    def _is_beaten(self, stream: Stream, progress: Progress) -> bool:
+        """The steps have seen more rows than the sample holds, so a new fit must prove itself."""
+        sample = stream.sample
+        is_held_out = np.arange(len(sample.y)) % HELD_OUT_EVERY == HELD_OUT_EVERY - 1
+        # After `fit`, the sample at first lacks most of what the model has learnt from.
+        if not (stream.n_fitted and 2 * sample.weights.sum() >= self._weight_seen and is_held_out.any()):
+            return False
+        rival, held_out = self._refitted(sample.select(~is_held_out), progress), sample.select(is_held_out)
+        return rival._total_loss(held_out) < self._total_loss(held_out)
+
+    def _refitted(self, sample: Batch, progress: Progress) -> Self:
+        """A copy that is fitted to the sample, as if that were all the rows seen."""
+        is_exact = self._has_every_row_as_center(len(sample.y))
+        n_centers = max(self._most_centers, len(getattr(self, "_center_index", ())))
+        model = copy.copy(self).set_params(
+            solver="exact" if is_exact else "sgd",
+            n_centers="all" if self._has_feature_weights else n_centers,
+            max_centers=None,
+            warm_start=False,
+            tol=None,
+            max_iter=None if is_exact else REVIEW_EPOCHS,
         )
-        learning = learning._replace(n_seen=np.float64(stream.n_rows))
-        return Stream(sample, stream.n_rows, stream.n_fitted, learner, learning, centers, source.origin)
+        targets = self._targets(sample.y)
+        weights = self._scaled(sample).weights
+        scale = 1.0 if is_classifier(self) else robust_spread(targets.reshape(len(targets), -1), weights)
+        # The rows so far may lack a class, and then there is no optimum to converge to.
+        with muted(ConvergenceWarning):
+            model._minimize(self.loss_, sample.X, targets, weights, 1.0, scale, progress, must_stream=True)
+        return model
 
-    def _take_steps(self, stream: Stream, batch: Batch, to_targets: Callable, budget: int) -> None:
-        n_rows, weight = stream.n_rows + len(batch.y), self._weight_seen + batch.weights.sum()
-        total_cost, is_linear = self.C * weight, not len(self._center_index)
-        if stream.learner is None or total_cost > REBUILD_AFTER * stream.learner.total_cost:
-            stream = self._rebuilt(stream, batch, to_targets, total_cost, budget)
-        assert stream.learner is not None and stream.learning is not None
-        learner, last = stream.learner, stream.learning
-        chunk = self._chunk(batch, to_targets, learner.basis.matrix, stream.origin)
-        learning, _ = learner.learn(last, chunk, total_cost, total_cost / n_rows, last.average)
-        coef, intercept = on_host((learner.describe(learning.average)[0], learning.average.intercept))
+    def _adopt(self, model: Self, stream: Stream) -> None:
+        own = {*self.get_params(deep=False), "_weight_seen", "_n_rows_seen"}
+        self.__dict__.update({name: value for name, value in vars(model).items() if name not in own})
+        self._stream = Stream(stream.sample, stream.n_rows, stream.n_rows)
+        if not self._stream.is_whole:
+            self.objective_, self.gap_, self.converged_ = np.nan, np.inf, False
+
+    def _scaled(self, sample: Batch) -> Batch:
+        """The sample with the weight of all the rows seen."""
+        return sample._replace(weights=sample.weights * (self._weight_seen / sample.weights.sum()))
+
+    def _priced(self, batch: Batch) -> Batch:
+        targets = np.asarray(self._targets(batch.y)).reshape(len(batch.y), -1)
+        return Batch(batch.X, targets, self.C * batch.weights)
+
+    def _total_loss(self, batch: Batch) -> float:
+        X, y, cost = self._priced(batch).padded(bucket(len(batch.y)))
+        scores = self._expansion(X, len(X))[:, 0] + self.intercept_
+        return float(_weighted_loss(cast(on_host(self.loss_), FLOAT64), y, scores, cost))
+
+    def _with_stepper(self, stream: Stream, sample: Batch, capacity: int) -> Stream:
+        """The stream with a stepper that starts from the present model."""
+        stepper = Stepper.start(
+            self._expansion,
+            self.intercept_,
+            not len(self._center_index),
+            self.loss_,
+            self._priced(self._scaled(sample)),
+            bucket(max(capacity, len(sample.y))),
+            stream.n_rows,
+            self.fit_intercept,
+            self.optimizer,
+        )
+        return stream._replace(stepper=stepper, news=0.0)
+
+    def _take_steps(self, stream: Stream, batch: Batch) -> None:
+        assert stream.stepper is not None
+        random, sample, size = stream.random, stream.sample, len(batch.y)
+        replayed = sample.select(random.choice(len(sample.y), size, p=shares(sample.weights)))
+        replayed = replayed._replace(weights=np.full(size, self._weight_seen / stream.n_rows))
+        mixture = self._priced(batch.joined(replayed).select(random.permutation(2 * size)))
+        stepper = stream.stepper.learn(mixture, self.C * self._weight_seen, stream.n_rows)
+        coef, intercept = stepper.model()
         if not (np.isfinite(coef).all() and np.isfinite(intercept).all()):
             raise ValueError(
                 "Kernel values or the loss overflowed on this batch. Scale X and y as in earlier ones."
             )
-        if is_linear:
-            self._keep_weight_vectors(coef, budget)
-            intercept = intercept - stream.origin @ coef
+        if stepper.centers is None:
+            self._keep_weight_vectors(coef, self._expansion.budget)
         else:
-            self._expansion = Expansion(
-                self.kernel_, stream.centers, coef[: len(stream.centers)], FLOAT64, budget
-            )
+            self._expansion = Expansion(self.kernel_, stepper.centers, coef, FLOAT64, self._expansion.budget)
         self._publish(intercept, self.dual_coef_.shape[1:])
-        self._stream = stream._replace(n_rows=n_rows, learning=learning)
-        self._weight_seen, self._n_rows_seen, self.solver_ = weight, n_rows, "sgd"
-        # One pass over a stream has no measure of how far it is from the optimum.
-        self.objective_, self.gap_, self.converged_, self._dual = np.nan, np.inf, False, None
+        self._stream, self.solver_, self.objective_, self._dual = (
+            stream._replace(stepper=stepper),
+            "sgd",
+            np.nan,
+            None,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
-        """The learner belongs to a device, and is rebuilt from the model on the next batch."""
+        """The stepper belongs to a device, and is rebuilt from the model on the next batch."""
         state = super().__getstate__()
         if stream := state.get("_stream"):
-            state["_stream"] = stream._replace(learner=None, learning=None)
+            state["_stream"] = stream._replace(stepper=None)
         return state
+
+
+@compiled()
+def _weighted_loss(loss: Loss, y: Array, scores: Array, cost: Array) -> Array:
+    return cost @ loss.per_problem(y, scores).sum(1)

@@ -14,7 +14,8 @@ from kernax._hardware import DeviceChoice
 from kernax.estimators.online import OnlineRiskMinimizer
 from kernax.estimators.protocol import NON_NEGATIVE, POSITIVE
 from kernax.estimators.risk import RiskMinimizer
-from kernax.estimators.targets import read_values, spread
+from kernax.estimators.targets import read_values
+from kernax.solvers.spread import robust_spread
 
 
 class KernelRegressor(MultiOutputMixin, RegressorMixin, OnlineRiskMinimizer):
@@ -84,7 +85,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, OnlineRiskMinimizer):
             X, y = self._read(X, reset=True), read_values(y)
             weights = self._read_weights(sample_weight, X, y)
             self.loss_ = self._choose_loss()
-            self._minimize(self.loss_, X, y, weights, 1.0, spread(y, weights), progress)
+            scale = robust_spread(y.reshape(len(y), -1), weights)
+            rows = self._minimize(self.loss_, X, y, weights, 1.0, scale, progress)
+            self._start_stream(rows, y, weights)
         return self
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -92,7 +95,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, OnlineRiskMinimizer):
         with self._fitting(X, resumable=False) as progress:
             X, y = self._read(X, reset=not hasattr(self, "dual_coef_")), read_values(y)
             self.loss_ = self._choose_loss()
-            self._learn(X, y, np.asarray, self._read_weights(sample_weight, X, y), progress)
+            self._learn(X, y, self._read_weights(sample_weight, X, y), progress)
         return self
 
     def _choose_loss(self, n_classes: int = 0) -> losses.Loss:

@@ -1,7 +1,6 @@
 """Estimators that minimise ½‖f‖² + C Σ_i w_i·loss(y_i, f(x_i)), for any loss and any number of rows."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, ClassVar
@@ -14,7 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from kernax import losses
 from kernax._arrays import Array, cast, on_host
+from kernax._checks import warn
 from kernax.estimators.base import KernelEstimator
+from kernax.estimators.frames import as_attribute
 from kernax.estimators.protocol import COUNT, POSITIVE
 from kernax.estimators.repeats import Distinct
 from kernax.kernels import Linear
@@ -63,8 +64,9 @@ class RiskMinimizer(KernelEstimator):
         class_factors: Array,
         scale: Array,
         progress: Progress,
-    ) -> None:
-        """Fit y as it stands. `scale` is its spread, or the margin."""
+        must_stream: bool = False,
+    ) -> np.ndarray:
+        """Fit y as it stands, and return the rows that are centres. `scale` is y's spread or the margin."""
         loss.validate()
         if not (self.warm_start and hasattr(self, "_seed")):
             self._seed = self._draw_seed(progress)
@@ -72,7 +74,9 @@ class RiskMinimizer(KernelEstimator):
         columns = y if is_coded else y.reshape(len(y), -1)
         centers = self._centers_to_use(X)
         is_streamed = self.solver == "sgd" and np.inf > self.C and self._has_feature_rows
-        is_streamed = is_streamed and should_stream(X, columns.shape, budget_in_bytes(self.memory_budget))
+        is_streamed = is_streamed and (
+            must_stream or should_stream(X, columns.shape, budget_in_bytes(self.memory_budget))
+        )
         source, distinct = self._prepare(
             X, y.codes if is_coded else y, sample_weight, class_factors, self._seed, centers, is_streamed
         )
@@ -93,11 +97,10 @@ class RiskMinimizer(KernelEstimator):
         )
         self._report(source, solution)
         if self.centers_limit_ == "memory_budget":
-            warnings.warn(
+            warn(
                 f"The model was still improving at {len(solution.coef):,} centres, which is all that the "
                 "memory budget allows. Raise memory_budget, or set max_centers to accept this.",
                 ConvergenceWarning,
-                stacklevel=3,
             )
 
         if task.is_linear:
@@ -118,9 +121,10 @@ class RiskMinimizer(KernelEstimator):
         self._stream: Any = None
         self.solver_ = "exact" if solution.exact_solver else "sgd"
         self.objective_, self.n_iter_ = float(solution.objective), int(solution.n_iter)
+        return self._center_index if centers is None else np.zeros(0, int)
 
     def _publish(self, intercept: np.ndarray, target_shape: tuple[int, ...]) -> None:
-        self.centers_ = self._expansion.centers
+        self.centers_ = as_attribute(self._expansion.centers)
         self.dual_coef_ = self._expansion.coef.reshape(-1, *target_shape)
         self.intercept_ = intercept
 
@@ -129,7 +133,7 @@ class RiskMinimizer(KernelEstimator):
         is_grown = getattr(self, "centers_limit_", None) not in (None, "all rows", "n_centers")
         may_keep = self.warm_start and self.centers is None and self.n_centers == "auto"
         if is_grown and may_keep and self._has_feature_rows and self.centers_.shape[1] == X.shape[1]:
-            return self.centers_
+            return self._expansion.centers
         return self._read_centers(self.centers, X)
 
     def _previous(self, distinct: Distinct, task: Task) -> Solution | None:

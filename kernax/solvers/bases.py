@@ -80,7 +80,10 @@ class Basis(PyTree):
         twice = self.squared_norm(weights, values) + jnp.sum(weights * overlap, axis=0)
         return twice / 2 - self.blur(weights), overlap
 
-    def precondition(self, stiffness: Array, fit_intercept: Array) -> Preconditioner:
+    def precondition(
+        self, stiffness: Array, fit_intercept: Array, odds: Array | None = None
+    ) -> Preconditioner:
+        """A basis that samples the rows draws them by `odds`, or else by stiffness."""
         raise NotImplementedError
 
 
@@ -100,8 +103,10 @@ class Features(Basis):
         columns = jnp.arange(matrix.X.shape[1], dtype=jnp.int32)
         return cls(matrix.replace(kernel=_OwnFeatures(), Z=columns, n_columns=len(columns)))
 
-    def precondition(self, stiffness: Array, fit_intercept: Array) -> Preconditioner:
-        sample, stands_for = importance_sample(stiffness, max(4 * self.size, 18432))
+    def precondition(
+        self, stiffness: Array, fit_intercept: Array, odds: Array | None = None
+    ) -> Preconditioner:
+        sample, stands_for = importance_sample(stiffness, max(4 * self.size, 18432), odds)
         root, mean = inverse_root(self.matrix.strip(sample).T, stands_for, fit_intercept)
         return Sampled.of(Arrow(root), mean, self.coefficients)
 
@@ -151,7 +156,9 @@ class Centers(Basis):
     def blur(self, weights: Array) -> Array:
         return jnp.sum(self.whitening.jitter * self.coefficients(weights) ** 2, axis=0) / 2
 
-    def precondition(self, stiffness: Array, fit_intercept: Array) -> Preconditioner:
+    def precondition(
+        self, stiffness: Array, fit_intercept: Array, odds: Array | None = None
+    ) -> Preconditioner:
         matrix, (corner, arms) = self.matrix, self.whitening.whitener
         # A sample misses some centres' neighbourhoods altogether, so the centres fill those in.
         # At full weight they would stiffen too much.
@@ -166,10 +173,10 @@ class Centers(Basis):
         # A larger sample saves epochs, which are worth more the more rows there are.
         shared, width = jnp.arange(len(corner)), len(corner)
         sample_size = max(min(len(stiffness) // 48, 4 * width), 2 * width, 4608)
-        root, mean = factor(shared, corner, *importance_sample(stiffness, sample_size))
+        root, mean = factor(shared, corner, *importance_sample(stiffness, sample_size, odds))
         if arms is None:
             return Sampled.of(Arrow(root), mean, self.coefficients)
-        pool, pool_stiffness = importance_sample(stiffness, 4 * self.size)
+        pool, pool_stiffness = importance_sample(stiffness, 4 * self.size, odds)
 
         def factor_arm(number_and_arm: tuple[Array, Array]) -> tuple[Array, Array]:
             number, arm = number_and_arm
@@ -179,11 +186,9 @@ class Centers(Basis):
             nearness = jnp.abs(matrix.product(ones, Selection(pool, len(pool)), columns)[:, 0])
             # Most of the sample comes from near the block, and the rest pins down the shared features.
             bias = 0.25 + ratio(nearness, jnp.average(nearness, weights=pool_stiffness))
-            drawn, stands_for = importance_sample(pool_stiffness * bias, 6 * width)
+            drawn, stands_for = importance_sample(pool_stiffness, 6 * width, pool_stiffness * bias)
             whitener = jnp.vstack([jnp.pad(corner, ((0, 0), (0, width))), arm])
-            root, mean = factor(
-                jnp.concatenate([shared, own]), whitener, pool[drawn], stands_for / bias[drawn]
-            )
+            root, mean = factor(jnp.concatenate([shared, own]), whitener, pool[drawn], stands_for)
             return root[-width:], mean[-width:]
 
         roots, means = lax.map(factor_arm, (jnp.arange(len(arms)), arms))
@@ -211,5 +216,7 @@ class AllRows(Basis):
     def squared_norm(self, weights: Array, values: Array) -> Array:
         return jnp.sum(weights * values, axis=0)
 
-    def precondition(self, stiffness: Array, fit_intercept: Array) -> Preconditioner:
+    def precondition(
+        self, stiffness: Array, fit_intercept: Array, odds: Array | None = None
+    ) -> Preconditioner:
         return Spectral.build(self.matrix, stiffness, fit_intercept, self.rank)

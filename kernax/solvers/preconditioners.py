@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
 
 from kernax._arrays import Array, fixed_noise
 from kernax._pytree import PyTree
 from kernax.matrices.matrix import KernelMatrix
 from kernax.solvers.cg import ratio
-from kernax.solvers.cholesky import inverse_cholesky
+from kernax.solvers.cholesky import jittered_inverse_cholesky
 from kernax.solvers.factor import Arrow, apply, apply_transpose
 from kernax.solvers.low_rank import pivoted_cholesky
 
@@ -36,6 +37,10 @@ class Preconditioner(PyTree):
         """The change in weights and intercept. After `encode`, this completes H⁻¹."""
         raise NotImplementedError
 
+    def coordinates(self, weights: Array, intercept: Array) -> Array:
+        """The reverse of `decode`: a function as the optimiser's parameters."""
+        raise NotImplementedError
+
     def unit(self, objective: Array, force: Array) -> Array:
         """The size of a typical encoded coordinate, given the objective and a row's typical force."""
         raise NotImplementedError
@@ -60,6 +65,14 @@ class Sampled(Preconditioner):
     def decode(self, update: Array) -> tuple[Array, Array]:
         change = self.root.transposed(update)
         return change[1:], change[0]
+
+    def coordinates(self, weights: Array, intercept: Array) -> Array:
+        stacked, (corner, arms) = jnp.vstack([intercept, weights]), self.root
+        if arms is not None:
+            return self.root.solve_transposed(stacked)
+        # Without an intercept, the first row is zero.
+        lower = corner.astype(stacked.dtype) + jnp.diag(jnp.diag(corner) == 0)
+        return solve_triangular(lower, stacked, trans="T", lower=True)
 
     def unit(self, objective: Array, force: Array) -> Array:
         return jnp.sqrt(objective / self.root.size)
@@ -99,6 +112,10 @@ class Spectral(Preconditioner):
         absorbed = self.scale * (apply_transpose(self.factor, change[1:]) + self.scale * change[0])
         return update - absorbed, change[0]
 
+    def coordinates(self, weights: Array, intercept: Array) -> Array:
+        values = apply_transpose(self.factor, apply(self.factor, ratio(weights, self.scale)))
+        return weights + self.scale * (values + self.scale * intercept)
+
     def unit(self, objective: Array, force: Array) -> Array:
         return force
 
@@ -112,18 +129,18 @@ def inverse_root(features: Array, stiffness: Array, fit_intercept: Array) -> tup
     hessian = jnp.block([[corner, edge], [edge[:, None], scaled @ scaled.T]]).astype(stiffness.dtype)
     penalty = jnp.ones(len(hessian), hessian.dtype).at[0].set(1 - fit_intercept)
     rounding = 8 * jnp.finfo(features.dtype).eps * jnp.diag(hessian)
-    root = inverse_cholesky(hessian + jnp.diag(penalty + rounding))
+    root, _ = jittered_inverse_cholesky(hessian + jnp.diag(penalty), rounding)
     return root.at[0].multiply(fit_intercept).astype(features.dtype), ratio(mixed[:, None], stiffness.sum())
 
 
-def importance_sample(stiffness: Array, size: int) -> tuple[Array, Array]:
-    """Up to `size` rows drawn in proportion to stiffness, and the stiffness that each stands for."""
-    size = min(size, len(stiffness))
+def importance_sample(stiffness: Array, size: int, odds: Array | None = None) -> tuple[Array, Array]:
+    """Up to `size` rows drawn by `odds`, or else by stiffness, and the stiffness that each stands for."""
+    size, odds = min(size, len(stiffness)), stiffness if odds is None else odds
     chance = jnp.zeros_like(stiffness)
     for _ in range(3):  # rows that are certain to be drawn leave their excess to the others
         is_certain = chance >= 1
-        rate = ratio(size - is_certain.sum(), jnp.sum(stiffness * ~is_certain))
-        chance = jnp.where(is_certain, 1, jnp.minimum(rate * stiffness, 1))
+        rate = ratio(size - is_certain.sum(), jnp.sum(odds * ~is_certain))
+        chance = jnp.where(is_certain, 1, jnp.minimum(rate * odds, 1))
     # The rows are shuffled, so evenly spaced marks make a random sample.
     reach, marks = jnp.cumsum(chance), jnp.arange(size, dtype=chance.dtype) + 0.5
     sample = jnp.searchsorted(reach, jnp.minimum(marks, reach[-1]))

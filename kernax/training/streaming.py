@@ -13,7 +13,8 @@ from kernax.matrices.source import BYTES_PER_ROW
 from kernax.solvers.bases import Basis
 from kernax.solvers.driver import Settings, Solution
 from kernax.solvers.sgd import rounds
-from kernax.solvers.sgd.stream import Chunk, Learner, solve_streamed
+from kernax.solvers.sgd.chunks import Chunk, StreamedRows
+from kernax.solvers.sgd.epochs import solve_streamed
 from kernax.training.basis import on_basis
 from kernax.training.task import Task
 
@@ -21,6 +22,9 @@ from kernax.training.task import Task
 MOST_REMEMBERED = 2**23
 # A streamed chunk's rows and targets together have at most this many numbers.
 CHUNK_ENTRIES = 2**22
+# A sample that stands for all the rows has this many, unless they are long.
+SAMPLE_ROWS = 18432
+SAMPLE_PER_WEIGHT = 8
 
 
 def should_stream(X: object, y_shape: tuple[int, int], budget: int) -> bool:
@@ -37,22 +41,20 @@ def solve_in_chunks(
 ) -> Solution:
     source = task.source
     row_length = task.y.shape[1] + math.prod(getattr(source.rows, "shape", ())[1:])
-    affordable = min(CHUNK_ENTRIES // row_length, source.budget // (32 * row_length + BYTES_PER_ROW))
-    most = max(bucket(affordable) // 2, 2304)
-    parts = np.linspace(0, source.size, -(-source.size // most) + 1).astype(int)
-    # The first chunk also serves as the preconditioner's sample.
-    first = task._replace(source=source.select(np.arange(parts[1])))
+    room = source.budget // (32 * row_length + BYTES_PER_ROW)
+    most = max(bucket(min(CHUNK_ENTRIES // row_length, room)) // 2, 2304)
+    edges = np.linspace(0, source.size, -(-source.size // most) + 1).astype(int)
+    # The sample must be able to outvote the noise of the other rows in every direction of the basis.
+    n_weights = row_length - task.y.shape[1] if task.centers is None else len(task.centers)
+    sample_size = int(min(max(edges[1], min(SAMPLE_PER_WEIGHT * n_weights, room)), source.size))
+    first = task._replace(source=source.select(np.arange(sample_size)))
 
     def learn(basis: Basis, start: Solution | None) -> Solution:
-        def load(number: int) -> Chunk:
-            rows = slice(*parts[number : number + 2])
-            own = dataclasses.replace(source, index=source.index[rows], shift=first.source.origin)
-            return Chunk.of(
-                own, task.y[rows], task.C * task.weights[rows], basis.matrix, bucket(parts[1] + 1)
-            )
+        def load(positions: np.ndarray, cost: np.ndarray, length: int) -> Chunk:
+            own = dataclasses.replace(source, index=source.index[positions], shift=first.source.origin)
+            return Chunk.of(own, task.y[positions], cost, basis.matrix, length)
 
-        total_cost = task.C * task.weights.sum()
-        begun = Learner.start(basis, task.loss, load(0), total_cost, settings.fit_intercept, optimizer, start)
-        return solve_streamed(*begun, load, len(parts) - 1, source.size, settings)
+        rows = StreamedRows(load, task.weights, task.C, edges, sample_size, bucket(min(most, SAMPLE_ROWS)))
+        return solve_streamed(basis, task.loss, rows, settings, optimizer, start)
 
     return on_basis(first, settings.tol or rounds.DEFAULT_TOL, settings, learn, init)

@@ -19,12 +19,11 @@ from kernax.solvers.bases import Basis
 from kernax.solvers.cg import ratio
 from kernax.solvers.driver import Settings, Solution, Status, repeat, run
 from kernax.solvers.sgd.certificate import Answer, Function, Memory, Risk, measure_risk
+from kernax.solvers.sgd.optimizer import Optimizer
 from kernax.solvers.sgd.steps import Round, SGDState
 
 DEFAULT_TOL = 1e-2
 DEFAULT_EPOCHS = 1024
-# The solver scales each gradient to a safe step, so an optimiser's rate is a multiple of that.
-PLAIN_STEPS = optax.sgd(learning_rate=1.0)
 # Most fits at moderate C end within this, and so pay for only one preconditioner.
 FIRST_ROUND = 8
 # The share of a Newton step that a batch takes. From 0.1 to 0.5 the epochs differ little.
@@ -54,7 +53,7 @@ def solve_sgd(
     init: Solution | None,
 ) -> Solution:
     """The solution, with its coefficients padded."""
-    length, steps = count_rows(basis.matrix.X), optimizer or PLAIN_STEPS
+    length = count_rows(basis.matrix.X)
     tol, max_epochs = settings.tol or DEFAULT_TOL, settings.max_iter or DEFAULT_EPOCHS
     start = None
     if init is not None:
@@ -66,7 +65,7 @@ def solve_sgd(
     risk = risk.replace(basis=basis)
 
     def run_round(search: Search) -> Search:
-        solver, search = _next_round(risk, search, init is not None, tol, max_epochs, steps)
+        solver, search = _next_round(risk, search, init is not None, tol, max_epochs, optimizer)
         state = run(solver.replace(risk=risk), search.state, settings.progress)
         return search._replace(state=state._replace(optimizer_state=None))
 
@@ -123,15 +122,19 @@ def _next_round(
     is_warm: Array,
     tol: Array,
     max_epochs: Array,
-    optimizer: optax.GradientTransformation,
+    optimizer: optax.GradientTransformation | None,
 ) -> tuple[Round, Search]:
     state, epoch = search.state, search.state.status.n_iter
     shape, level, reach = _curvatures(risk, search)
     shared_level = jnp.exp(jnp.mean(jnp.log(level)))
     stiffness = PRIMAL_STEP * shared_level * shape * risk.cost[:, 0]
+    preconditioner = risk.basis.precondition(stiffness, risk.fit_intercept)
+    unit = preconditioner.unit(
+        risk.typical_residual * risk.typical_pull * risk.cost.sum(), risk.typical_pull * risk.cost.max()
+    )
     solver = Round(
         risk=risk,
-        preconditioner=risk.basis.precondition(stiffness, risk.fit_intercept),
+        optimizer=Optimizer(preconditioner, unit, optimizer),
         stiffness=stiffness,
         dual_step=shape[:, None] * level,
         primal_step=PRIMAL_STEP * shared_level / level,
@@ -140,18 +143,24 @@ def _next_round(
         tol=tol,
         max_epochs=max_epochs,
         batch_length=batch_length(risk.basis),
-        optimizer=optimizer,
     )
     # The theory allows an overshoot of 1, and since rows at a bound do not move, 2 has proved safe.
     damping = jnp.maximum(solver.overshoot() / 2, 1) ** 0.5
     state = state._replace(
-        optimizer_state=optimizer.init(solver.preconditioner.encode(*state.current)),
+        optimizer_state=solver.optimizer.start(state.current),
         n_steps=jnp.minimum(state.n_steps, solver.n_batches),  # so the averages start afresh
         status=state.status._replace(done=jnp.bool_(False)),
     )
     primal_step, dual_step = jnp.minimum(solver.primal_step / damping, 1), solver.dual_step / damping
     solver = solver.replace(risk=None, primal_step=primal_step, dual_step=dual_step)
     return solver, search._replace(state=state, reach=reach)
+
+
+def bends_within(loss: Loss, y: Array, scores: Array, reach: Array) -> Array:
+    """For each row and problem, how much the pull changes within `reach` of the scores, over `reach`."""
+    along = y if isinstance(loss, JointLoss) else 1
+    below, above = (loss.pull(y, scores + sign * reach * along) for sign in (-1, 1))
+    return loss.pool(jnp.abs(below - above) * along) / reach
 
 
 def _curvatures(risk: Risk, search: Search) -> tuple[Array, Array, Array]:
@@ -162,17 +171,14 @@ def _curvatures(risk: Risk, search: Search) -> tuple[Array, Array, Array]:
     loss, state, is_first = risk.loss, search.state, search.state.status.n_iter == 0
     along = risk.y if isinstance(loss, JointLoss) else 1
 
-    def bends_within(reach: Array) -> Array:
-        below, above = (loss.pull(risk.y, state.scores + sign * reach * along) for sign in (-1, 1))
-        return loss.pool(jnp.abs(below - above) * along) * (risk.cost > 0) / reach
-
-    weight = risk.cost * bends_within(search.reach)
+    weight = risk.cost * bends_within(loss, risk.y, state.scores, search.reach)
     drift = jnp.sqrt(ratio(jnp.sum(weight * loss.pool(state.drift**2 * along), 0), weight.sum(0)))
     reach = jnp.clip(jnp.where(drift > 0, 3 * drift, jnp.inf), search.reach / 8, search.reach * 4)
     reach = jnp.clip(reach, 1e-6 * risk.typical_residual, 30 * risk.typical_residual)
     reach = jnp.where(is_first, risk.typical_residual / 3.5, reach)
 
-    bends = jnp.where(is_first, risk.typical_pull / reach, bends_within(reach))
+    bends = bends_within(loss, risk.y, state.scores, reach) * (risk.cost > 0)
+    bends = jnp.where(is_first, risk.typical_pull / reach, bends)
     level = jnp.where(bends.max(0) > 0, bends.max(0), risk.typical_pull / reach)
     # A row whose cost dwarfs the forces in play uses a sliver of its pull, and would be far too stiff.
     forces = jnp.where(is_first, search.forces, risk.cost * loss.pool(jnp.abs(state.memory.tangents.pull)))

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax
 
 from kernax._arrays import Array, fixed_noise
@@ -15,6 +14,7 @@ from kernax.solvers.cg import ratio
 from kernax.solvers.driver import Status
 from kernax.solvers.preconditioners import Preconditioner
 from kernax.solvers.sgd.certificate import Answer, Candidate, Function, Memory, Risk
+from kernax.solvers.sgd.optimizer import Optimizer
 
 # The averages forget the poor early iterates: step t has a weight of about t⁴ (Shamir and Zhang, 2013).
 FORGETTING = 5
@@ -50,7 +50,7 @@ class Round(PyTree):
     """The solver for as long as one preconditioner lasts."""
 
     risk: Risk
-    preconditioner: Preconditioner
+    optimizer: Optimizer
     stiffness: Array
     """The curvature that the preconditioner assumes for each row, cost included."""
     dual_step: Array
@@ -63,7 +63,10 @@ class Round(PyTree):
     tol: Array
     max_epochs: Array
     batch_length: int = static()
-    optimizer: optax.GradientTransformation = static()
+
+    @property
+    def preconditioner(self) -> Preconditioner:
+        return self.optimizer.preconditioner
 
     @property
     def n_batches(self) -> Array:
@@ -134,11 +137,7 @@ class Round(PyTree):
             state.current.weights + state.overlap - expected.weights, -expected.intercept
         )
         gradient *= self.primal_step * ~(is_first & self.is_warm)
-        unit = self.preconditioner.unit(
-            risk.typical_residual * risk.typical_pull * risk.cost.sum(), risk.typical_pull * risk.cost.max()
-        )
-        update, optimizer_state = self.optimizer.update(gradient / unit, state.optimizer_state, 0 * gradient)
-        current = jax.tree.map(jnp.add, state.current, Function(*self.preconditioner.decode(unit * update)))
+        current, optimizer_state = self.optimizer.step(state.current, gradient, state.optimizer_state)
         return state._replace(
             current=current,
             average=blend(

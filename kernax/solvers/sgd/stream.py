@@ -1,12 +1,12 @@
 """Stochastic steps that remember nothing about a row, and so can take the rows a chunk at a time.
 
-Each row's pull is implicit: it allows for how far the row's own step will move it, which keeps rare
-rows from overshooting. Steps shrink as 1/√t, and the answer is their average. There is no lower bound
-to stop by, so the gap is an estimate, from how much the objective fell since half as many epochs.
+Each row's pull is implicit: it allows for how far the row's own step will move it. No step is longer
+than Polyak's, which would take the batch's linearised objective to zero. That objective is convex and
+never negative, so the squared distance to the optimum can grow by at most twice the step times the
+optimum's own objective, however poor the preconditioner (Asi and Duchi, 2019). The answer is the
+average of the steps.
 """
 
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -17,21 +17,19 @@ from jax import lax
 
 from kernax._arrays import Array, on_host, pad, tile_length
 from kernax._compile import compiled
-from kernax._hardware import Hardware, using
-from kernax._pytree import PyTree, static
+from kernax._pytree import PyTree
 from kernax.losses.base import Loss, Tangent
-from kernax.matrices.buffers import build_matrix
-from kernax.matrices.matrix import KernelMatrix, rounding
-from kernax.matrices.source import Source
+from kernax.matrices.matrix import rounding
 from kernax.solvers.bases import Basis
 from kernax.solvers.cg import ratio
-from kernax.solvers.driver import Settings, Solution, Status, drive
+from kernax.solvers.driver import Solution
 from kernax.solvers.preconditioners import Preconditioner
 from kernax.solvers.sgd.certificate import Function, measure_risk
-from kernax.solvers.sgd.rounds import DEFAULT_TOL, PLAIN_STEPS
+from kernax.solvers.sgd.chunks import Chunk
+from kernax.solvers.sgd.optimizer import Optimizer
+from kernax.solvers.sgd.rounds import LEAST_STIFFNESS, bends_within
 from kernax.solvers.sgd.steps import FORGETTING, blend
 
-MAX_EPOCHS = 256
 BATCH = 2304
 # The share of a Newton step that a full batch takes at first.
 FIRST_STEP = 2.0
@@ -41,21 +39,36 @@ PATIENCE = 5
 LEAST_LEVEL = 1 / 16
 
 
-class Chunk(NamedTuple):
-    """Some rows against the centres. `y` and `cost` are padded, and padding has no cost."""
+class Survey(NamedTuple):
+    """What each of a chunk's rows means to a function. Both parts include the row's cost."""
 
-    matrix: KernelMatrix
-    y: Array
-    cost: Array
+    losses: Array
+    leverages: Array
+    """At most 1, which marks a row that nothing in the preconditioner's sample resembles."""
 
-    @classmethod
-    def of(cls, source: Source, y: Array, cost: Array, like: KernelMatrix, length: int) -> "Chunk":
-        """The source's rows in a buffer of `length`, against the centres of `like`."""
-        matrix = build_matrix(
-            like.kernel, source.rows, source.index, like.Z, like.n_columns, source.origin, like.dtype, length
-        )
-        y = np.asarray(y).reshape(source.size, -1).take(np.arange(length), 0, mode="clip")
-        return cls(matrix, *jax.device_put((y, pad(cost, length)[:, None])))
+
+class Pass(NamedTuple):
+    """What learning from a chunk leaves, besides the steps."""
+
+    survey: Survey
+    tangents: Tangent
+    total: Function
+    """Σ_i cost_i·pull_i·(k(x_i, ·) + 1), for those tangents."""
+
+
+class Moments(NamedTuple):
+    """Running means for each problem."""
+
+    loss: Array
+    pull: Array
+    share_pulling: Array
+    noise: Array
+    """A batch's squared gradient, as the preconditioner measures it, times its rows."""
+
+    @property
+    def curvature(self) -> Array:
+        """The loss's, over the distance from a typical score to its target."""
+        return ratio(self.pull**2, self.loss * self.share_pulling)
 
 
 class Learning(NamedTuple):
@@ -63,8 +76,9 @@ class Learning(NamedTuple):
     average: Function
     n_seen: Array
     """The rows learnt from so far, repeats included."""
-    moments: Array
-    """Running means of the loss, of the pull's size, and of whether a row pulls."""
+    moments: Moments
+    rate: Array
+    """For each problem, the last batch's step over its number of rows."""
     overlap: Array
     optimizer_state: Any
 
@@ -73,14 +87,14 @@ class Learner(PyTree):
     basis: Any
     """A `Basis`. It is left out of a program's results, which would copy it."""
     loss: Loss
-    preconditioner: Preconditioner
+    optimizer: Optimizer
+    fit_intercept: Array
     level: Array
     """The loss's curvature, as the preconditioner assumes it."""
     total_cost: Array
     """That of all the rows, as the preconditioner assumes it."""
     outlying_loss: Array
-    unit: Array
-    optimizer: optax.GradientTransformation = static()
+    typical_residual: Array
 
     @classmethod
     def start(
@@ -88,23 +102,67 @@ class Learner(PyTree):
         basis: Basis,
         loss: Loss,
         sample: Chunk,
+        odds: Array,
         total_cost: float,
         fit_intercept: bool,
         optimizer: optax.GradientTransformation | None,
         init: Solution | None,
     ) -> tuple["Learner", Learning]:
+        """The sample stands for all the rows, and the preconditioner draws from it by `odds`."""
         guess = init and Function(pad(init.coef, basis.size), init.intercept)
         basis, intercept = basis.replace(matrix=sample.matrix), np.array(fit_intercept, sample.y.dtype)
-        learner, state = _start(
-            basis, loss, sample.y, sample.cost, total_cost, intercept, optimizer or PLAIN_STEPS, guess
+        learner, state = _start(basis, loss, sample, total_cost, intercept, optimizer, guess)
+        return learner.replace(basis=basis).preconditioned(state, sample, on_host(sample.cost)[:, 0], odds)
+
+    def preconditioned(
+        self, state: Learning, sample: Chunk, shape: np.ndarray, odds: np.ndarray
+    ) -> tuple["Learner", Learning]:
+        """With a new preconditioner, whose curvature is spread over the sample's rows as `shape` is."""
+        stiffness = on_host(self.level)[0] * float(self.total_cost) * shape / shape.sum()
+        preconditioner = precondition(
+            self.basis.replace(matrix=sample.matrix), stiffness, self.fit_intercept, odds
         )
-        return learner.replace(basis=basis), state
+        optimizer = self.optimizer.replace(preconditioner=preconditioner)
+        state = state._replace(optimizer_state=optimizer.start(state.current))
+        return self.replace(optimizer=optimizer), state
+
+    @property
+    def preconditioner(self) -> Preconditioner:
+        return self.optimizer.preconditioner
+
+    def _survey(self, rows: Array, y: Array, cost: Array, scores: Array, probed: Array) -> Survey:
+        leverages = self.level[0] * cost[:, 0] * self.preconditioner.leverage(rows, probed)
+        return Survey(cost * self.loss.per_problem(y, scores), jnp.minimum(leverages, 1))
+
+    @compiled()
+    def survey(self, function: Function, chunk: Chunk) -> Survey:
+        columns = jnp.hstack([self.basis.coefficients(function.weights), self.preconditioner.probes])
+        values, probed = jnp.split(chunk.matrix.product(columns), [chunk.y.shape[1]], axis=1)
+        return self._survey(chunk.matrix.rows.index, chunk.y, chunk.cost, values + function.intercept, probed)
+
+    @compiled()
+    def bends(self, state: Learning, chunk: Chunk) -> Array:
+        """How much each row's loss bends near the average's scores, with the problems counted alike."""
+        coef, moments = self.basis.coefficients(state.average.weights), state.moments
+        scores = chunk.matrix.product(coef) + state.average.intercept
+        bends = bends_within(self.loss, chunk.y, scores, ratio(moments.loss, moments.pull))
+        bends = ratio(bends, jnp.sum(chunk.cost * bends, axis=0) / chunk.cost.sum())
+        return jnp.mean(bends, axis=1) + LEAST_STIFFNESS
 
     @compiled()
     def learn(
-        self, state: Learning, chunk: Chunk, total_cost: Array, mean_cost: Array, frozen: Function
-    ) -> tuple[Learning, Array]:
-        """One pass over the chunk. It also adds up the chunk's losses under the `frozen` function."""
+        self,
+        state: Learning,
+        chunk: Chunk,
+        frozen: Function,
+        total_cost: Array,
+        mean_cost: Array,
+        rate: Array,
+    ) -> tuple[Learning, Pass]:
+        """One pass over the chunk, which also surveys it for the `frozen` function.
+
+        A problem whose `rate` is zero takes steps that shrink as 1/√t.
+        """
         basis, loss, preconditioner = self.basis.replace(matrix=chunk.matrix), self.loss, self.preconditioner
         n_rows, n_columns = chunk.matrix.n_rows, chunk.y.shape[1]
         # A batch with fewer rows than there are weights is noisy, and earns only part of a step.
@@ -112,55 +170,79 @@ class Learner(PyTree):
         length = tile_length(len(chunk.y), full * len(chunk.matrix.hardware.devices))
         fixed = jnp.hstack([basis.coefficients(frozen.weights), preconditioner.probes])
         overlap = basis.follow_overlap(state.overlap, state.current.weights)
-        # A joint loss spreads its curvature over the classes, far from evenly: this suits 3 to 1,000 of them.
-        sharing = 1 if len(self.level) == n_columns else 4 * n_columns**0.3
 
-        def learn_from(number: Array, carry: tuple[Learning, Array]) -> tuple[Learning, Array]:
-            state, frozen_losses = carry
-            rows = number * length + jnp.arange(length, dtype=jnp.int32)
+        def learn_from(number: Array, carry: tuple[Learning, Pass]) -> tuple[Learning, Pass]:
+            state, so_far = carry
+            current, rows = state.current, number * length + jnp.arange(length, dtype=jnp.int32)
             size = jnp.minimum(n_rows - number * length, length).astype(chunk.y.dtype)
-            mean_loss, mean_pull, pulling = state.moments
-            level = ratio(mean_pull**2, mean_loss * pulling) * total_cost / self.total_cost
-            step = FIRST_STEP * jnp.minimum(size / full, 1) / jnp.sqrt(1 + state.n_seen / (PATIENCE * full))
+            shrinking = self._shrinking_step(state, size, full, total_cost)
             # Where the penalty is all the curvature there is, a longer step than Newton's would overshoot.
-            step = jnp.minimum(step * self.level * sharing / level, 1)
+            step = jnp.minimum(jnp.where(rate > 0, rate * size, shrinking), 1)
             stands_for = total_cost / (mean_cost * size)
 
-            def respond(products: Array, own: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            def respond(products: Array, own: tuple[Array, Array, Array]) -> tuple[Array, tuple]:
                 rows, y, cost = own
                 values, old_values, probed = jnp.split(products, [n_columns, 2 * n_columns], axis=1)
-                scores = values + state.current.intercept
+                scores = values + current.intercept
                 give = step * stands_for * cost * preconditioner.leverage(rows, probed)[:, None]
                 losses = loss.per_problem(y, scores)
-                pull = loss.move_tangent(
-                    y, scores, Tangent(0 * y, 0 * losses), 1 / jnp.maximum(give, 1e-12)
-                ).pull
-                sizes = loss.pool(jnp.abs(pull))
-                notes = [jnp.minimum(losses, self.outlying_loss), sizes, sizes > 0]
-                return cost * pull, cost[:, None] * jnp.stack(
-                    [*notes, loss.per_problem(y, old_values + frozen.intercept)], 1
-                )
+                flat = Tangent(jnp.zeros_like(y), jnp.zeros_like(losses))
+                tangent = loss.move_tangent(y, scores, flat, 1 / jnp.maximum(give, 1e-12))
+                sizes = loss.pool(jnp.abs(tangent.pull))
+                linearised = tangent.offset - loss.pool(tangent.pull * scores)
+                notes = jnp.stack([linearised, jnp.minimum(losses, self.outlying_loss), sizes, sizes > 0], 1)
+                survey = self._survey(rows, y, cost, old_values + frozen.intercept, probed)
+                return cost * tangent.pull, (cost[:, None] * notes, (survey, tangent))
 
-            columns = jnp.hstack([basis.coefficients(state.current.weights), fixed])
+            columns = jnp.hstack([basis.coefficients(current.weights), fixed])
             own = (jnp.minimum(rows, n_rows - 1), chunk.y[rows], chunk.cost[rows])
-            weights, amounts, notes = basis.round_trip(own[0], columns, respond, own)
+            weights, amounts, (notes, per_row) = basis.round_trip(own[0], columns, respond, own)
+            total, sums = Function(weights, amounts.sum(0)), notes.sum(0)
             gradient = preconditioner.encode(
-                state.current.weights + overlap - stands_for * weights, -stands_for * amounts.sum(0)
+                current.weights + overlap - stands_for * total.weights, -stands_for * total.intercept
             )
-            update, optimizer_state = self.optimizer.update(
-                step * gradient / self.unit, state.optimizer_state, 0 * gradient
+            slope = loss.pool(jnp.sum(gradient**2, axis=0))
+            penalty = loss.pool(jnp.sum(current.weights * (current.weights + overlap), axis=0)) / 2
+            polyak = ratio(jnp.maximum(penalty + stands_for * sums[0], 0), slope)
+            current, optimizer_state = self.optimizer.step(
+                current, jnp.minimum(step, polyak) * gradient, state.optimizer_state
             )
-            current = jax.tree.map(
-                jnp.add, state.current, Function(*preconditioner.decode(self.unit * update))
-            )
-            n_seen, sums = state.n_seen + size, notes.sum(0)
-            share = FORGETTING * size / (state.n_seen + FORGETTING * size)
-            moments = blend(state.moments, sums[:3] / (mean_cost * size), jnp.minimum(share, 0.2))
-            return Learning(
-                current, blend(state.average, current, share), n_seen, moments, overlap, optimizer_state
-            ), frozen_losses + sums[3]
 
-        return lax.fori_loop(0, -(-n_rows // length), learn_from, (state, jnp.zeros_like(self.level)))
+            share = FORGETTING * size / (state.n_seen + FORGETTING * size)
+            means = sums / (mean_cost * size)
+            seen = Moments(means[1], means[2], means[3], noise=slope * size)
+            state = Learning(
+                current=current,
+                average=blend(state.average, current, share),
+                n_seen=state.n_seen + size,
+                moments=blend(state.moments, seen, jnp.minimum(share, 0.2)),
+                rate=step / size,
+                overlap=overlap,
+                optimizer_state=optimizer_state,
+            )
+            survey, tangents = jax.tree.map(
+                lambda whole, batch: lax.dynamic_update_slice_in_dim(whole, batch, rows[0], 0),
+                (so_far.survey, so_far.tangents),
+                per_row,
+            )
+            return state, Pass(survey, tangents, jax.tree.map(jnp.add, so_far.total, total))
+
+        zeros = jnp.zeros((len(chunk.y), len(self.level)), chunk.y.dtype)
+        nothing = Pass(
+            Survey(zeros, zeros[:, 0]),
+            Tangent(jnp.zeros_like(chunk.y), zeros),
+            jax.tree.map(jnp.zeros_like, frozen),
+        )
+        return lax.fori_loop(0, -(-n_rows // length), learn_from, (state, nothing))
+
+    def _shrinking_step(self, state: Learning, size: Array, full: int, total_cost: Array) -> Array:
+        newton_share = (
+            FIRST_STEP * jnp.minimum(size / full, 1) / jnp.sqrt(1 + state.n_seen / (PATIENCE * full))
+        )
+        n_columns = len(state.current.intercept)
+        # A joint loss spreads its curvature over the classes, far from evenly: this suits 3 to 1,000 of them.
+        sharing = 1 if len(self.level) == n_columns else 4 * n_columns**0.3
+        return newton_share * sharing * self.level * self.total_cost / (state.moments.curvature * total_cost)
 
     @compiled()
     def describe(self, function: Function) -> tuple[Array, Array, Array]:
@@ -172,117 +254,38 @@ class Learner(PyTree):
         return coef, self.loss.pool(penalty), self.loss.pool(blur + noise)
 
 
-@compiled("optimizer")
+@compiled()
+def precondition(basis: Basis, stiffness: Array, fit_intercept: Array, odds: Array) -> Preconditioner:
+    """A program of its own, because it is the slowest to compile and has several callers."""
+    return basis.precondition(stiffness, fit_intercept, odds)
+
+
+@compiled("choice")
 def _start(
     basis: Basis,
     loss: Loss,
-    y: Array,
-    cost: Array,
+    sample: Chunk,
     total_cost: Array,
     fit_intercept: Array,
-    optimizer: optax.GradientTransformation,
+    choice: optax.GradientTransformation | None,
     init: Function | None,
 ) -> tuple[Learner, Learning]:
+    _, y, cost = sample
     risk, constant, _ = measure_risk(basis, loss, y, cost, fit_intercept)
     pull, residual = risk.typical_pull, risk.typical_residual
     # The columns share a preconditioner, and those with a stiffer loss take shorter steps.
     level = jnp.full_like(pull, LEAST_LEVEL * jnp.min(pull / residual) * len(pull) / y.shape[1])
-    preconditioner = basis.precondition(level[0] * total_cost * cost[:, 0] / cost.sum(), fit_intercept)
+    optimizer = Optimizer(None, jnp.sqrt(residual * pull * total_cost / (basis.size + 1)), choice)
     function = Function(jnp.zeros((basis.size, y.shape[1]), y.dtype), constant)
     if init is not None:
         function = Function(basis.weights(init.weights, cost, fit_intercept), fit_intercept * init.intercept)
-    unit = preconditioner.unit(residual * pull * total_cost, pull)
-    learner = Learner(None, loss, preconditioner, level, total_cost, risk.outlying_loss, unit, optimizer)
-    moments = jnp.stack([pull * residual, pull, jnp.ones_like(pull)])
-    optimizer_state = optimizer.init(preconditioner.encode(*function))
+    learner = Learner(None, loss, optimizer, fit_intercept, level, total_cost, risk.outlying_loss, residual)
     return learner, Learning(
-        function, function, jnp.zeros((), y.dtype), moments, basis.overlap(function.weights), optimizer_state
-    )
-
-
-class _Epochs(NamedTuple):
-    learning: Learning
-    frozen: Function
-    """The average at the start of this epoch, whose losses the epoch adds up."""
-    losses: Array
-    n_chunks: Array
-    objectives: Array
-    """Those of the frozen functions so far."""
-    best: Function
-    status: Status
-
-
-def solve_streamed(
-    learner: Learner,
-    learning: Learning,
-    load: Callable[[int], Chunk],
-    n_chunks: int,
-    n_rows: int,
-    settings: Settings,
-) -> Solution:
-    """Pass over the chunks again and again, reading each while the one before is being learnt from."""
-    tol = settings.tol or DEFAULT_TOL
-    max_epochs = settings.max_iter or MAX_EPOCHS
-    total_cost = float(learner.total_cost)
-    hardware = Hardware.current()
-    coming: dict[int, Future[Chunk]] = {}
-
-    def read(count: int) -> Chunk:
-        epoch, turn = divmod(count, n_chunks)
-        with jax.enable_x64(True), using(hardware):  # threads inherit neither
-            return load(int(np.random.default_rng(epoch).permutation(n_chunks)[turn]))
-
-    def advance(state: _Epochs, _: int) -> _Epochs:
-        count = int(state.n_chunks)
-        chunk = coming.pop(count).result() if count in coming else read(count)
-        coming[count + 1] = reader.submit(read, count + 1)
-        learning, losses = on_host(
-            learner.learn(state.learning, chunk, total_cost, total_cost / n_rows, state.frozen)
-        )
-        state = state._replace(learning=learning, losses=state.losses + losses, n_chunks=np.int64(count + 1))
-        return state if (count + 1) % n_chunks else end_epoch(state)
-
-    def end_epoch(state: _Epochs) -> _Epochs:
-        epoch, objectives = int(state.status.n_iter), state.objectives.copy()
-        objectives[epoch] = state.losses + on_host(learner.describe(state.frozen)[1])
-        lowest = np.minimum.accumulate(objectives[: epoch + 1])
-        best = jax.tree.map(
-            lambda *pair: np.where(objectives[epoch] <= lowest[-1], *pair), state.frozen, state.best
-        )
-        # The first steps can leave a warm start worse off, so it is no yardstick.
-        fall = np.abs(objectives[max(epoch // 2, 1)] - objectives[epoch]) if epoch > 1 else np.inf
-        # An excess that shrinks as 1/√t is 2.4 times its fall since t/2.
-        gap = np.max(3 * fall / np.maximum(lowest[-1], np.finfo(float).tiny))
-        status = Status(gap, np.int32(epoch + 1), ~(gap > tol) | (epoch + 1 >= max_epochs))
-        return state._replace(
-            frozen=state.learning.average,
-            losses=0 * state.losses,
-            objectives=objectives,
-            best=best,
-            status=status,
-        )
-
-    learning = on_host(learning)
-    zeros, start = np.zeros(len(learner.level)), learning.average
-    state = _Epochs(
-        learning,
-        start,
-        zeros,
-        np.int64(0),
-        np.full((max_epochs, len(zeros)), np.inf),
-        start,
-        Status.initial(zeros.dtype),
-    )
-    with ThreadPoolExecutor(1) as reader:
-        state = drive(advance, state, settings.progress)
-    gap, n_iter, _ = state.status
-    function, objective = state.best, state.objectives.min(0)
-    if not gap <= tol:  # the average is still improving, and is at least an epoch newer
-        function, sample = state.learning.average, read(0)
-        _, losses = on_host(learner.learn(state.learning, sample, total_cost, total_cost / n_rows, function))
-        objective = losses * total_cost / on_host(sample.cost).sum() + on_host(learner.describe(function)[1])
-    coef, _, imprecision = on_host(learner.describe(function))
-    is_coarse = np.any(imprecision > tol * objective)
-    return Solution(
-        coef, function.intercept, objective.sum(), gap, n_iter, gap <= tol and not is_coarse, is_coarse
+        current=function,
+        average=function,
+        n_seen=jnp.zeros((), y.dtype),
+        moments=Moments(pull * residual, pull, jnp.ones_like(pull), jnp.zeros_like(pull)),
+        rate=jnp.zeros_like(pull),
+        overlap=basis.overlap(function.weights),
+        optimizer_state=None,
     )

@@ -1,0 +1,39 @@
+"""An optax optimiser at work in a preconditioner's coordinates."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from kernax._arrays import Array
+from kernax._compile import compiled
+from kernax._pytree import PyTree, static
+from kernax.solvers.sgd.certificate import Function
+
+
+class Optimizer(PyTree):
+    """Its gradients are already scaled to a safe step, so a learning rate is a multiple of that."""
+
+    preconditioner: Any
+    """A `Preconditioner`, once there is one."""
+    unit: Array
+    """The size of a typical coordinate, which the transformation sees as 1."""
+    choice: optax.GradientTransformation | None = static()
+
+    @property
+    def _transformation(self) -> optax.GradientTransformation:
+        return self.choice or optax.sgd(learning_rate=1.0)
+
+    def _parameters(self, function: Function) -> Array:
+        return self.preconditioner.coordinates(*function) / self.unit
+
+    @compiled()
+    def start(self, function: Function) -> Any:
+        return self._transformation.init(self._parameters(function))
+
+    def step(self, function: Function, gradient: Array, state: Any) -> tuple[Function, Any]:
+        """The next function and state, given an encoded gradient."""
+        update, state = self._transformation.update(gradient / self.unit, state, self._parameters(function))
+        change = Function(*self.preconditioner.decode(self.unit * update))
+        return jax.tree.map(jnp.add, function, change), state
