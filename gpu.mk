@@ -1,10 +1,34 @@
-.PHONY: test-gpu bench-gpu
+.PHONY: check-gpu test-gpu bench-gpu
 
-# The GPU targets install nothing, so they need no network: they run in the Python that has JAX for CUDA.
+# The CUDA compiler is 1 GB, so it has an environment of its own.
+GPU_VENV ?= .venv-gpu
+GPU_PYTHON ?= $(GPU_VENV)/bin/python
+# Mosaic GPU keeps to the first card that it compiles for, so each card has its own process.
+CARDS ?= h100 rtx4090 t4
+CHECK := JAX_PLATFORMS=cpu $(GPU_PYTHON) -m pytest -q --tb=short -p no:cacheprovider --confcutdir tests/gpu
+INTERPRETED := fused_product fused_smo descent runner
+
+check-gpu: $(GPU_VENV)/.has-check-gpu
+	$(MAKE) --no-print-directory --keep-going --jobs 2 --output-sync $(CARDS:%=check-gpu-for-%) check-gpu-interpreted
+
+check-gpu-for-%:
+	$(CHECK) --card $* tests/gpu/test_compiled_programs.py $(if $(filter t4,$*),,tests/gpu/test_compiled_kernels.py) \
+		$(if $(filter h100,$*),tests/gpu/test_the_checks.py)
+
+check-gpu-kernels-for-%:
+	$(CHECK) --card $* tests/gpu/test_compiled_kernels.py
+
+check-gpu-interpreted:
+	$(CHECK) $(INTERPRETED:%=tests/gpu/test_%.py)
+
+$(GPU_VENV)/.has-check-gpu: pyproject.toml
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_PYTHON) -m pip install --quiet --no-compile --editable ".[check-gpu]"
+	touch $@
+
+# These two install nothing, so they need no network: they run in the Python that has JAX for CUDA.
 test-gpu:
-	$(PYTHON) -c "import jax; print(jax.devices('gpu'))"
-	KERNAX_FUSED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false timeout 480 $(PYTHON) -m pytest -q -n 8 -m "not slow" \
-		$(addprefix tests/test_,fused.py devices.py svm.py sgd.py ridge.py functional.py gradients.py)
+	$(PYTHON) -m benchmarks.gpu_tests $(if $(REHEARSE),--rehearse)
 
 bench-gpu:
-	$(PYTHON) -m benchmarks.gpu $(if $(DATA),--data $(DATA)) $(CASES)
+	$(PYTHON) -m benchmarks.gpu $(if $(REHEARSE),--rehearse) $(if $(DATA),--data $(DATA)) $(CASES)

@@ -1,44 +1,67 @@
-"""Everything that names Pallas' Triton backend, which JAX 0.12 no longer has."""
+"""Launching a Mosaic GPU kernel, and deciding whether to trust it."""
 
-import functools
-import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 
-from kernax._hardware import Hardware
+from kernax._arrays import widest_float
+from kernax._checks import warn
+from kernax._compile import full_precision
+from kernax._hardware import Hardware, using
 
-
-def launch(body: Callable[..., None], hardware: Hardware, n_warps: int, **layout: Any) -> Callable[..., Any]:
-    """`pallas_call` for a GPU, or interpreted on any other hardware."""
-    from jax.experimental import pallas
-
-    if hardware.devices[0].platform == "cpu":
-        return pallas.pallas_call(body, interpret=True, **layout)
-    from jax.experimental.pallas import triton
-
-    options = triton.CompilerParams(num_warps=n_warps, num_stages=3)
-    return pallas.pallas_call(body, compiler_params=options, **layout)
+# The threads that run one program of a kernel.
+WARPGROUP = 128
 
 
-def can_compile(function: Callable[..., Any], hardware: Hardware, *arguments: Any) -> bool:
-    """Whether `function(hardware, *arguments)` compiles for this card. If not, the caller uses plain XLA."""
-    leaves, structure = jax.tree.flatten(arguments)
-    shapes = tuple(jax.ShapeDtypeStruct(jax.typeof(x).shape, jax.typeof(x).dtype) for x in leaves)
-    return _compiles(function, hardware, structure, shapes)
+def is_interpreted(hardware: Hardware) -> bool:
+    return hardware.devices[0].platform == "cpu"
 
 
-@functools.cache
-def _compiles(function: Callable[..., Any], hardware: Hardware, structure: Any, shapes: tuple) -> bool:
+def launch(
+    body: Callable[..., None], hardware: Hardware, approx_math: bool = False, **layout: Any
+) -> Callable[..., Any]:
+    """`body` as a kernel for a GPU, or interpreted with race detection on a CPU."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    interpret = plgpu.InterpretGPUParams(detect_races=True) if is_interpreted(hardware) else None
+    options = plgpu.CompilerParams(approx_math=approx_math)
+    return plgpu.kernel(body, compiler_params=options, interpret=interpret, **layout)
+
+
+def passes_trial(
+    name: str,
+    hardware: Hardware,
+    fused: Callable[..., Any],
+    plain: Callable[..., Any],
+    arguments: tuple,
+    agree: Callable[[Any, Any], bool],
+) -> bool:
+    """Whether `fused` compiles for this card, and its result there agrees with that of `plain`."""
+    allows_float64 = widest_float() == np.float64
+
+    def evaluate(function: Callable[..., Any]) -> Any:
+        with using(hardware), jax.enable_x64(allows_float64), full_precision():
+            return jax.device_get(jax.jit(function)(*arguments))
+
+    def run(function: Callable[..., Any]) -> Any:
+        with ThreadPoolExecutor(1) as pool:  # the caller is being traced, and a new thread is not
+            return pool.submit(evaluate, function).result()
+
     try:
-        jax.jit(functools.partial(function, hardware)).lower(*structure.unflatten(shapes)).compile()
-    except Exception as error:  # JAX, Triton and the driver each fail in ways of their own
-        warnings.warn(
-            f"A fused kernel does not compile for {hardware.name} with JAX {jax.__version__}, "
-            f"so plain XLA runs in its place. The cause: {str(error)[:300]}",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return False
-    return True
+        found = run(fused)
+    except Exception as error:  # Pallas, Mosaic and the driver each fail in ways of their own
+        fault = f"fails ({type(error).__name__}: {str(error)[:300]})"
+    else:
+        if agree(found, run(plain)):
+            return True
+        fault = "gives a wrong result"
+    card = hardware.devices[0].device_kind
+    warn(
+        f"The fused {name} {fault} on {card} with JAX {jax.__version__}, so plain XLA runs in its place. "
+        "Unset KERNAX_FUSED to leave the fused kernels out.",
+        RuntimeWarning,
+    )
+    return False

@@ -5,10 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernax._arrays import Array
 from kernax._hardware import Hardware
 from kernax.fused.launch import launch
+
+
+def _layout(length: int) -> Any:
+    return plgpu.Layout.WG_STRIDED((length,), vec_size=1)
 
 
 class InRegisters:
@@ -16,17 +21,21 @@ class InRegisters:
 
     @staticmethod
     def whole(constant: Any) -> Array:
-        return constant[...]
+        return plgpu.load(constant, layout=_layout(constant.shape[0]), optimized=False)
 
     @staticmethod
-    def at(array: Any, index: Array) -> Array:
+    def positions(length: int) -> Array:
+        return plgpu.broadcasted_iota(jnp.int32, (length,), 0, layout=_layout(length))
+
+    @classmethod
+    def at(cls, array: Any, index: Array) -> Array:
         if not isinstance(array, jax.Array) or isinstance(array, jax.Ref):
-            return array[index]
-        return jnp.sum(jnp.where(jnp.arange(len(array), dtype=jnp.int32) == index, array, 0))
+            return array[index] if len(array.shape) == 1 else cls.whole(array.at[index])
+        return jnp.sum(jnp.where(cls.positions(len(array)) == index, array, jnp.zeros((), array.dtype)))
 
-    @staticmethod
-    def put(array: Array, index: Array, value: Array) -> Array:
-        return jnp.where(jnp.arange(len(array), dtype=jnp.int32) == index, value.astype(array.dtype), array)
+    @classmethod
+    def put(cls, array: Array, index: Array, value: Array) -> Array:
+        return jnp.where(cls.positions(len(array)) == index, value.astype(array.dtype), array)
 
     @staticmethod
     def largest(values: Array) -> Array:
@@ -37,19 +46,19 @@ def as_one_kernel(loop: Callable[..., Any], hardware: Hardware, constants: Any, 
     """`loop(InRegisters, constants, start)`, which returns something like `start`.
 
     The arrays in `constants` stay in memory, to be read with `at` or `whole`. Every length must be a
-    power of two.
+    multiple of `WARPGROUP`.
     """
+    inputs, structure = jax.tree.flatten(jax.tree.map(jnp.atleast_1d, (constants, start)))
 
     def read(reference: Any, like: Array) -> Any:
-        return reference if like.ndim else reference[0].astype(like.dtype)
+        return reference if like.ndim else reference[0]
 
-    def body(constant_references: Any, start_references: Any, results: Any) -> None:
-        state = jax.tree.map(lambda leaf: leaf[...], jax.tree.map(read, start_references, start))
-        end = loop(InRegisters, jax.tree.map(read, constant_references, constants), state)
-        for result, value in zip(jax.tree.leaves(results), jax.tree.leaves(end), strict=True):
+    def body(*references: Any) -> None:
+        fixed, state = jax.tree.map(read, structure.unflatten(references[: len(inputs)]), (constants, start))
+        state = jax.tree.map(lambda leaf: InRegisters.whole(leaf) if leaf.shape else leaf, state)
+        for result, value in zip(references[len(inputs) :], loop(InRegisters, fixed, state), strict=True):
             result[... if value.ndim else 0] = value
 
-    inputs = jax.tree.map(jnp.atleast_1d, (constants, start))
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), inputs[1])
-    (end,) = launch(body, hardware, n_warps=8, out_shape=(shapes,))(*inputs)
-    return jax.tree.map(lambda leaf, like: leaf.reshape(like.shape), end, start)
+    types = [jax.ShapeDtypeStruct(leaf.shape or (1,), leaf.dtype) for leaf in start]
+    end = launch(body, hardware, out_type=types, kernel_name="fused_loop")(*inputs)
+    return start._make(leaf.reshape(like.shape) for leaf, like in zip(end, start, strict=True))

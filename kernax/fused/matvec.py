@@ -1,7 +1,7 @@
 """k(X, Z) @ V in one GPU kernel, whose tiles never leave the registers.
 
-Tensor cores multiply bfloat16, which has 8 bits. A float32 is the sum of three such pieces, and the six
-products of pieces that matter are laid side by side, so that one long product has float32's accuracy.
+Tensor cores multiply bfloat16, which has 8 bits. A float32 is the sum of three such pieces, and six of the
+nine products of pieces give float32's accuracy. This file lays out the operands, and `strips` is the kernel.
 """
 
 import functools
@@ -9,64 +9,117 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from kernax._arrays import Array
 from kernax._hardware import Hardware
-from kernax.fused.launch import launch
+from kernax.fused.formula import COARSE_WHEN_QUICK, operations_in
+from kernax.fused.launch import launch, passes_trial
+from kernax.fused.tiling import BROADEST, Tiling, choose_tiling
 from kernax.kernels import Kernel
 from kernax.kernels.euclidean import EuclideanKernel, needs_differences
 
-# These sizes compile for an H100 without spilling registers. They have not been tuned by timing.
-HEIGHT, DEPTH, N_WARPS = 128, 64, 8
-# Up to this depth a program keeps its rows of X while it passes along Z.
-KEPT_DEPTH = 256
+# Past either of these, arithmetic outweighs writing each tile and reading it back, so XLA does as well.
+MOST_FEATURES, MOST_VECTORS = 128, 60
 # Enough programs to fill the largest card several times over.
-PROGRAMS = 1024
-# A program sums in float32, so it is given no more columns than this.
-LONGEST_SUM = 2**16
-# Tensor cores round towards zero, so the smallest products come first.
-PIECE_PAIRS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))
+PROGRAMS = 2048
+# Filling the pipeline takes as long as a few tiles, so a program is given at least this many.
+FEWEST_TILES = 4
+# In operations. The RBF kernel's formula has six.
+SHORT_FORMULA = 10
+# How far a trial may miss, as a share of the norm of a sum's terms. TF32 would miss by 3e-4.
+TRIAL_TOLERANCE = 1e-5
 
 
-def is_fusable(kernel: Kernel, X: Any) -> bool:
-    """Whether the kernel is a function of distances or inner products between the float32 rows X."""
-    if getattr(X, "ndim", None) != 2 or X.dtype != jnp.float32:
+def can_fuse(hardware: Hardware, kernel: Kernel, X: Any, V: Array) -> bool:
+    """Whether the fused product serves this kernel on these rows, and has passed its trial on the card."""
+    if not hardware.is_fused or getattr(X, "ndim", None) != 2 or X.dtype != jnp.float32:
         return False
-    return isinstance(kernel, EuclideanKernel) or (
-        kernel.has_product_form and not needs_differences(kernel, X.shape[1])
+    n_features, n_vectors = X.shape[1], V.shape[1]
+    has_formula = isinstance(kernel, EuclideanKernel) or (
+        kernel.has_product_form and not needs_differences(kernel, n_features)
+    )
+    if not (has_formula and 0 < n_features <= MOST_FEATURES and 0 < n_vectors <= MOST_VECTORS):
+        return False
+    leaves, structure = jax.tree.flatten(kernel)
+    return _is_sound(hardware.local, structure, tuple(map(jnp.shape, leaves)), n_features, n_vectors)
+
+
+@functools.cache
+def _is_sound(hardware: Hardware, structure: Any, shapes: tuple, n_features: int, n_vectors: int) -> bool:
+    """A trial on made-up numbers, since the real ones may be traced, with ragged sizes and many tiles."""
+    random = np.random.default_rng(0)
+    kernel = structure.unflatten([random.uniform(0.5, 1, shape).astype(np.float32) for shape in shapes])
+    X, Z = (random.random((n, n_features), np.float32) / np.float32(n_features**0.5) for n in (150, 900))
+    V = random.standard_normal((len(Z), n_vectors), np.float32)
+
+    def plain(kernel: Kernel, X: Array, Z: Array, V: Array, _: Array) -> tuple[Array, Array]:
+        terms = kernel(X, Z)[:, :, None] * V
+        return terms.sum(1), jnp.linalg.norm(terms, axis=1)
+
+    def agree(found: Array, expected: tuple[Array, Array]) -> bool:
+        return bool(np.all(np.abs(found - expected[0]) <= TRIAL_TOLERANCE * expected[1]))
+
+    arguments = (kernel, X, Z, V, np.int32([len(X), len(Z)]))
+    return passes_trial(
+        "product", hardware, functools.partial(fused_matvec, hardware), plain, arguments, agree
     )
 
 
-def fused_matvec(hardware: Hardware, kernel: Kernel, X: Array, Z: Array, V: Array, sizes: Array) -> Array:
+def fused_matvec(
+    hardware: Hardware,
+    kernel: Kernel,
+    X: Array,
+    Z: Array,
+    V: Array,
+    sizes: Array,
+    tiling: Tiling | None = None,
+) -> Array:
     """The product over the first `sizes` rows of X and of Z. V must be zero beyond that."""
-    n_rows, n_vectors = len(X), V.shape[1]
-    breadth = 1 if n_vectors == 1 else 16 if n_vectors <= 16 else 32
-    metric = kernel.metric if isinstance(kernel, EuclideanKernel) else 1.0
-    width = 128 if 6 * X.shape[1] > KEPT_DEPTH and n_vectors == 1 else 64
-    width = 32 if needs_differences(kernel, X.shape[1]) else width
-    X, Z = _pad(X, 0, HEIGHT, "edge"), _pad(Z, 0, width, "edge")
-    vectors = _pad(_pad(V.astype(jnp.float32), 0, width), 1, breadth)
-    if needs_differences(kernel, X.shape[1]):
-        left, right = ((rows * jnp.sqrt(metric)).T for rows in (X, Z))
-    else:
-        x_pieces, z_pieces = _pieces(X), _pieces(Z * metric)
-        left = _pad(jnp.hstack([x_pieces[i] for i, _ in PIECE_PAIRS]), 1, DEPTH)
-        right = _pad(jnp.hstack([z_pieces[j] for _, j in PIECE_PAIRS]), 1, DEPTH)
-    leaves, structure = jax.tree.flatten(kernel)
-    # Only the metric can be a vector, and that has been applied already.
-    numbers = jnp.array([0 if jnp.ndim(leaf) else leaf for leaf in leaves] or [0], jnp.float32)
+    from kernax.fused.strips import Program, entries  # Pallas takes half a second to import
 
-    n_strips, n_tiles = len(X) // HEIGHT, len(Z) // width
-    n_segments = min(max(PROGRAMS // n_strips, len(Z) // LONGEST_SUM // n_vectors, 1), n_tiles)
-    sums = launch(
-        functools.partial(_program, structure, width, breadth),
-        hardware,
-        N_WARPS,
-        grid=(n_strips, n_segments, vectors.shape[1] // breadth),
-        out_shape=jax.ShapeDtypeStruct((n_segments, len(X), vectors.shape[1]), jnp.float32),
-    )(sizes, numbers, left, right, jnp.sum(X * metric * X, 1), jnp.sum(Z * metric * Z, 1), vectors)
-    return sums[:, :n_rows, :n_vectors].sum(0, dtype=V.dtype)
+    (n_rows, n_features), n_vectors = X.shape, V.shape[1]
+    n_groups = -(-n_vectors // BROADEST)
+    breadth = -(-n_vectors // n_groups)
+    by_differences = needs_differences(kernel, n_features)
+    leaves, structure = jax.tree.flatten(kernel)
+    # Only the metric can be a vector, and that is applied to the rows beforehand.
+    numbers = jnp.array([0 if jnp.ndim(leaf) else leaf for leaf in leaves] or [0], jnp.float32)
+    one = np.float32(1)
+    operations = operations_in(
+        entries, structure.unflatten([one] * len(leaves)), *[one] * (1 if by_differences else 3)
+    )
+    is_quick = COARSE_WHEN_QUICK.isdisjoint(operations)
+    is_light = is_quick and len(operations) <= SHORT_FORMULA and breadth <= 2 and not by_differences
+    tiling = tiling or choose_tiling(hardware, n_features, is_light)
+
+    X, Z = _pad(X, 0, tiling.height, "edge"), _pad(Z, 0, tiling.width, "edge")
+    metric = kernel.metric if isinstance(kernel, EuclideanKernel) else 1.0
+    if by_differences:
+        of_rows, of_columns = ((rows * jnp.sqrt(metric)).T for rows in (X, Z))
+        pieces = []
+    else:
+        of_rows, of_columns = (jnp.sum(rows * metric * rows, 1)[None] for rows in (X, Z))
+        pieces = [_pieces(X), _in_tiles(_pieces(Z * metric), tiling.width)]
+    vectors = _pad(_pad(V.astype(jnp.float32), 0, tiling.width), 1, breadth).T.reshape(n_groups, breadth, -1)
+    # A group's vectors travel through the pipeline together with the rest of what a column needs.
+    lines = _pad(jnp.concatenate([vectors, jnp.tile(of_columns, (n_groups, 1, 1))], axis=1), 1, 4)
+    of_columns = lines.reshape(*lines.shape[:2], -1, tiling.width).swapaxes(1, 2)
+
+    n_bands = len(X) // tiling.height
+    n_segments = max(min(PROGRAMS // (n_bands * n_groups), len(Z) // (tiling.width * FEWEST_TILES)), 1)
+    with jax.enable_x64(False):
+        sums = launch(
+            Program(hardware, structure, tiling),
+            hardware,
+            approx_math=is_quick,
+            out_type=jax.ShapeDtypeStruct((n_segments, 2, n_groups * breadth, len(X)), jnp.float32),
+            grid=(n_groups, n_segments, n_bands),
+            grid_names=("group", "segment", "band"),
+            kernel_name="fused_product",
+        )(sizes, numbers, of_rows, of_columns, *pieces)
+    return sums[:, :, :n_vectors, :n_rows].sum((0, 1), dtype=V.dtype).T
 
 
 def _pad(array: Array, axis: int, multiple: int, mode: str = "constant") -> Array:
@@ -74,59 +127,19 @@ def _pad(array: Array, axis: int, multiple: int, mode: str = "constant") -> Arra
     return jnp.pad(array, [(0, extra * (a == axis)) for a in range(array.ndim)], mode)
 
 
-def _pieces(values: Array) -> list[Array]:
-    pieces = []
+def _pieces(rows: Array) -> Array:
+    """Three bfloat16 pieces that add up to `rows`, each cut into runs of features, all on one axis."""
+    depth = 16 if rows.shape[1] <= 16 else 32
+    rest, pieces = _pad(rows, 1, depth).reshape(len(rows), -1, depth).swapaxes(0, 1), []
     for _ in range(3):
         # Not a cast and back, which XLA would be free to drop.
-        rounded = lax.reduce_precision(values, exponent_bits=8, mantissa_bits=7)
+        rounded = lax.reduce_precision(rest, exponent_bits=8, mantissa_bits=7)
         pieces.append(rounded.astype(jnp.bfloat16))
-        values = values - rounded
-    return pieces
+        rest = rest - rounded
+    return jnp.concatenate(pieces)
 
 
-def _program(structure: Any, width: int, breadth: int, *references: Any) -> None:
-    """One strip of rows against one segment of the columns, for `breadth` of the vectors."""
-    from jax.experimental import pallas as pl
-
-    sizes, numbers, left, right, xx, zz, vectors, sums = references
-    kernel = structure.unflatten([numbers[i] for i in range(structure.num_leaves)])
-    formula = kernel.formula if isinstance(kernel, EuclideanKernel) else kernel.from_products
-    strip, segment = pl.program_id(0), pl.program_id(1)
-    rows, own_vectors = pl.ds(strip * HEIGHT, HEIGHT), pl.ds(pl.program_id(2) * breadth, breadth)
-    is_split = left.dtype == jnp.bfloat16
-    is_kept = is_split and left.shape[1] <= KEPT_DEPTH
-    kept = [left[rows, pl.ds(start, DEPTH)] for start in range(0, left.shape[1] * is_kept, DEPTH)]
-    own_norms, zeros = xx[rows][:, None], jnp.zeros((HEIGHT, width), jnp.float32)
-
-    def tile_of(columns: Any) -> Array:
-        if not is_split:
-            gaps = (left[f, rows][:, None] - right[f, columns][None, :] for f in range(left.shape[0]))
-            return kernel.profile(sum(gap * gap for gap in gaps))
-
-        def deeper(step: Any, total: Array) -> Array:
-            depths = pl.ds(step * DEPTH, DEPTH)
-            x = kept[step] if is_kept else left[rows, depths]
-            return total + _dot(x, right[columns, depths].T, lax.Precision.DEFAULT)
-
-        if is_kept:
-            xz = functools.reduce(lambda total, step: deeper(step, total), range(len(kept)), zeros)
-        else:
-            xz = lax.fori_loop(jnp.int32(0), jnp.int32(left.shape[1] // DEPTH), deeper, zeros)
-        return formula(xz, own_norms, zz[columns][None, :])
-
-    def add_tile(number: Array, total: Array) -> Array:
-        columns = pl.ds(number * width, width)
-        if breadth == 1:  # adding across a row is the costly part, so it waits until the end
-            return total + tile_of(columns) * vectors[columns, 0][None, :]
-        precision = lax.DotAlgorithmPreset.BF16_BF16_F32_X6
-        return total + _dot(tile_of(columns), vectors[columns, own_vectors], precision)
-
-    n_tiles = jnp.where(strip * HEIGHT < sizes[0], pl.cdiv(sizes[1], jnp.int32(width)), 0)
-    share = pl.cdiv(n_tiles, jnp.int32(sums.shape[0]))
-    start = zeros if breadth == 1 else jnp.zeros((HEIGHT, breadth), jnp.float32)
-    total = lax.fori_loop(segment * share, jnp.minimum((segment + 1) * share, n_tiles), add_tile, start)
-    sums[segment, rows, own_vectors] = total.sum(1, keepdims=True) if breadth == 1 else total
-
-
-def _dot(left: Array, right: Array, precision: Any) -> Array:
-    return jnp.dot(left, right, precision=precision, preferred_element_type=jnp.float32)
+def _in_tiles(pieces: Array, width: int) -> Array:
+    """Each tile as one matrix in one stretch of memory, which is all that Ampere's copies can move."""
+    n_runs, _, depth = pieces.shape
+    return pieces.reshape(n_runs, -1, width, depth).swapaxes(0, 1).reshape(-1, n_runs * width, depth)

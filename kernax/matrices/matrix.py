@@ -12,15 +12,17 @@ from jax import lax
 from kernax._arrays import Array, Rows, cast, count_rows, take, tile_length
 from kernax._hardware import Hardware
 from kernax._pytree import PyTree, static
-from kernax.fused.launch import can_compile
-from kernax.fused.matvec import fused_matvec, is_fusable
+from kernax.fused.matvec import can_fuse, fused_matvec
 from kernax.kernels import Kernel, Linear
+from kernax.matrices.lanes import in_any_lane
 
 # Smaller tiles spend their time waking threads, and larger ones fall out of the cache.
 TILE_ROWS, TILE_COLUMNS = 4608, 288
 TILE_ENTRIES = TILE_ROWS * TILE_COLUMNS
-# On a GPU each tile costs a wait for the host, so its sides are this many times longer.
-GPU_STRETCH = 8
+# On a GPU each tile costs a wait for the host, so tiles are as large as this, budget permitting.
+GPU_TILE_BYTES = 2**29
+# A round trip's block is four tiles, and a derivative holds about as many.
+TILES_IN_BUDGET = 16
 # The block that a round trip forms and reads back.
 TRIP_ENTRIES = 2304 * 2304
 MAX_STRIPS = 16
@@ -74,6 +76,8 @@ class KernelMatrix(PyTree):
     entry_error: Array = 0.0
     """The typical rounding error of an entry."""
     hardware: Hardware = static(default_factory=Hardware.current)
+    tile_bytes: int = static(default=GPU_TILE_BYTES)
+    """On a GPU. A CPU's tiles are sized for its cache, which any workable budget exceeds."""
 
     is_stored: ClassVar[bool] = False
 
@@ -125,6 +129,14 @@ class KernelMatrix(PyTree):
         kernel, X, Z = cast((self.kernel, self.X, self.Z), dtype)
         return self.replace(kernel=kernel, X=X, Z=Z, dtype=dtype)
 
+    def within(self, budget: int) -> Self:
+        """This matrix with tiles that suit the budget. Nearby budgets share their programs."""
+        if not self.hardware.is_gpu:
+            return self
+        return self.replace(
+            tile_bytes=min(2 ** int(budget // TILES_IN_BUDGET).bit_length() // 2, GPU_TILE_BYTES)
+        )
+
     def product(self, V: Array, rows: Selection | None = None, columns: Selection | None = None) -> Array:
         """K[rows, columns] @ V, summed over tiles in V's dtype. Padding rows hold arbitrary values.
 
@@ -137,7 +149,7 @@ class KernelMatrix(PyTree):
         if type(self.kernel) is Linear:
             weights = take(self.Z, columns.index).T @ V.astype(self.dtype)
             return take(self.X @ weights, rows.index).astype(V.dtype)
-        if self._can_fuse(V, rows, columns):
+        if can_fuse(self.hardware, self.kernel, self.X, V):
             return _fused_product(self, V, rows, columns)
         return self._tiled_product(V, rows, columns, divisor)
 
@@ -149,7 +161,8 @@ class KernelMatrix(PyTree):
         `respond` must treat each row on its own. It is called a tile at a time, so that each kernel
         value is formed once for both products.
         """
-        if self._can_fuse(V, whole := Selection(rows, len(rows)), self.columns):
+        if can_fuse(self.hardware, self.kernel, self.X, V):
+            whole = Selection(rows, len(rows))
             amounts, notes = respond(self.product(V, whole), per_row)
             mirror = self.replace(X=self.Z, Z=self.X, n_rows=self.n_columns, n_columns=self.n_rows)
             return mirror.product(amounts, columns=whole), notes
@@ -173,7 +186,8 @@ class KernelMatrix(PyTree):
             sums = [_transposed_times(block, amounts.astype(self.dtype)) for block in blocks]
             return jnp.vstack(sums).astype(V.dtype), notes
 
-        height = tile_length(len(rows), max(TRIP_ENTRIES * self._stretch**2 // len(V), 576))
+        shortest = 72 if self.hardware.is_gpu else 576
+        height = tile_length(len(rows), max(int(TRIP_ENTRIES * self._stretch**2) // len(V), shortest))
         if height == len(rows):
             return visit((rows, per_row))
         sums, notes = lax.map(visit, split((rows, per_row), height))
@@ -184,23 +198,15 @@ class KernelMatrix(PyTree):
         return self.row_length >= LONG_ROW and not self.hardware.is_gpu
 
     @property
-    def _stretch(self) -> int:
-        return GPU_STRETCH if self.hardware.is_gpu else 1
-
-    def _can_fuse(self, V: Array, rows: Selection, columns: Selection) -> bool:
-        if not (self.hardware.is_fused and is_fusable(self.kernel, self.X)):
-            return False
-        return can_compile(fused_matvec, self.hardware, *self._fused_arguments(V, rows, columns))
-
-    def _fused_arguments(self, V: Array, rows: Selection, columns: Selection) -> tuple:
-        sizes = jnp.array([rows.size, columns.size], jnp.int32)
-        return self.kernel, take(self.X, rows.index), take(self.Z, columns.index), V, sizes
+    def _stretch(self) -> float:
+        """How many times longer than a CPU's the sides of a tile are."""
+        return (self.tile_bytes / self.dtype.itemsize / TILE_ENTRIES) ** 0.5 if self.hardware.is_gpu else 1
 
     def _tiled_product(self, V: Array, rows: Selection, columns: Selection, divisor: int = 1) -> Array:
         # A squarer tile reads long rows fewer times.
-        tallest = TILE_ROWS * self._stretch // (2 if self._has_long_rows else divisor)
+        tallest = int(TILE_ROWS * self._stretch) // (2 if self._has_long_rows else divisor)
         height = tile_length(len(rows.index), tallest)
-        width = tile_length(len(columns.index), TILE_ENTRIES * self._stretch**2 // divisor // height)
+        width = tile_length(len(columns.index), int(TILE_ENTRIES * self._stretch**2) // divisor // height)
         column_tiles = split((take(self.Z, columns.index), V.astype(self.dtype)), width)
         zeros = jnp.zeros((height, V.shape[1]), V.dtype)
 
@@ -227,7 +233,10 @@ class KernelMatrix(PyTree):
 
 @jax.custom_jvp
 def _fused_product(matrix: KernelMatrix, V: Array, rows: Selection, columns: Selection) -> Array:
-    return fused_matvec(matrix.hardware, *matrix._fused_arguments(V, rows, columns))
+    X, Z = take(matrix.X, rows.index), take(matrix.Z, columns.index)
+    return fused_matvec(
+        matrix.hardware, matrix.kernel, X, Z, V, jnp.array([rows.size, columns.size], jnp.int32)
+    )
 
 
 @_fused_product.defjvp
@@ -260,13 +269,14 @@ def walk(
     """Fold `visit` over the tiles that hold the first `size` rows; `keep` stacks every result too.
 
     A scan that skips the padding is differentiable, which a loop with a run-time length is not.
+    Padding may be visited all the same, and must then add nothing.
     """
     n_tiles, length = jax.tree.leaves(tiles)[0].shape[:2]
 
     @jax.checkpoint
     def step(carry: Array, offset_and_tile: tuple[Array, Rows]) -> tuple[Array, Array]:
         offset, tile = offset_and_tile
-        carry = lax.cond(offset < size, visit, lambda carry, _: carry, carry, tile)
+        carry = lax.cond(in_any_lane(offset < size), visit, lambda carry, _: carry, carry, tile)
         return carry, carry if keep else None
 
     if n_tiles == 1:

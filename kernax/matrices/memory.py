@@ -1,6 +1,7 @@
 """How much memory a fit may use."""
 
 import contextlib
+import functools
 import mmap
 import os
 import re
@@ -30,8 +31,11 @@ def budget_in_bytes(budget: float | str | None) -> int:
 def _device_memory() -> int:
     """All of it, in use or not. The budget shapes a fit, so it must be the same when the fit resumes."""
     statistics = Hardware.current().local.devices[0].memory_stats() or {}
-    if "bytes_limit" in statistics:
-        return statistics["bytes_limit"]
+    return statistics.get("bytes_limit") or _host_memory()
+
+
+@functools.cache
+def _host_memory() -> int:
     if not hasattr(os, "sysconf"):
         return 8 * _UNITS["gb"]  # Windows does not say; this suits a small laptop
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]

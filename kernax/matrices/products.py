@@ -10,6 +10,7 @@ from kernax._hardware import Hardware, choose_hardware, using
 from kernax.kernels import Kernel
 from kernax.matrices.buffers import build_matrix, find_origin, movable, to_buffer
 from kernax.matrices.matrix import KernelMatrix
+from kernax.matrices.memory import budget_in_bytes
 from kernax.matrices.padding import padded_width
 from kernax.matrices.source import float_dtype
 
@@ -80,7 +81,8 @@ def _matrix(kernel: Kernel, X: Rows, Z: Rows, dtype: np.dtype, height: int, leng
     Z = to_buffer(
         Z, np.arange(n_columns), origin, dtype, length, padded_width(kernel, Z, max(height, length))
     )
-    return build_matrix(kernel, X, np.arange(n_rows), Z, n_columns, origin, dtype, height)
+    matrix = build_matrix(kernel, X, np.arange(n_rows), Z, n_columns, origin, dtype, height)
+    return matrix.within(budget_in_bytes(None))
 
 
 @compiled()

@@ -126,7 +126,7 @@ class Source:
             Z = to_buffer(pool, centers, origin, dtype, center_length(n_columns), width)
         return build_matrix(
             self.kernel, self.rows, self.index, Z, n_columns, origin, dtype, bucket(self.size), width
-        )
+        ).within(self.budget)
 
     def matrices(self, tol: float, centers: Array | None = None) -> Iterator[KernelMatrix]:
         """The matrix in each precision worth trying, cheapest first, with its rounding error.
@@ -197,7 +197,7 @@ class TableSource(Source):
         table = aligned_zeros((length, length), dtype)
         for chunk in chunks(self.size, self.size):
             table[chunk, : self.size] = self.rows[self.index[chunk]].take(self.index, axis=1)
-        matrix = StoredMatrix.of(table, self.size, 0.0)
+        matrix = StoredMatrix.of(table, self.size, 0.0).within(self.budget)
         if centers is None:
             return matrix
         positions = np.zeros(len(self.rows), np.int32)
@@ -209,7 +209,7 @@ class TableSource(Source):
             self.size,
             len(centers),
             dtype,
-        )
+        ).within(self.budget)
 
     @functools.cached_property
     def float32_errors(self) -> EntryErrors:

@@ -51,9 +51,16 @@ class StoredMatrix(KernelMatrix):
             return total + tile[1].T @ self.strip(tile[0])
 
         weights = jnp.where(columns.mask[:, None], V, 0).astype(self.dtype)
-        tiles = split((columns.index, weights), tile_length(len(V), 36 * self._stretch**2))
+        tiles = split((columns.index, weights), tile_length(len(V), _strip_height(self)))
         sums, _ = walk(add_tile, jnp.zeros((V.shape[1], len(table)), V.dtype), tiles, columns.size)
         return take(sums.T, rows.index)
+
+
+def _strip_height(matrix: KernelMatrix) -> int:
+    """How many whole rows to take at once."""
+    return (
+        matrix.tile_bytes // (count_rows(matrix.X) * matrix.dtype.itemsize) if matrix.hardware.is_gpu else 36
+    )
 
 
 def stored_bytes(matrix: KernelMatrix) -> int:
@@ -65,7 +72,8 @@ def store(matrix: KernelMatrix, budget: int) -> KernelMatrix:
     if matrix.is_stored or len(matrix.hardware.devices) > 1 or stored_bytes(matrix) > budget:
         return matrix
     if matrix.hardware.is_gpu:
-        return StoredMatrix.of(_table_on_device(matrix), int(matrix.n_rows), matrix.entry_error)
+        stored = StoredMatrix.of(_table_on_device(matrix), int(matrix.n_rows), matrix.entry_error)
+        return stored.replace(tile_bytes=matrix.tile_bytes)
     # NumPy's allocator asks for huge pages, so it fills a large table five times faster than XLA.
     table = aligned_zeros((count_rows(matrix.X),) * 2, matrix.dtype)
     size = int(matrix.n_rows)
@@ -83,7 +91,7 @@ def _table_on_device(matrix: KernelMatrix) -> Array:
     def strip(tile: tuple[Array, Array]) -> Array:
         return jnp.where(tile[1][:, None] & rows.mask, matrix.strip(tile[0]), 0)
 
-    tiles = split((rows.index, rows.mask), tile_length(len(rows.index), 2304))
+    tiles = split((rows.index, rows.mask), tile_length(len(rows.index), _strip_height(matrix)))
     return jax.lax.map(strip, tiles).reshape(len(rows.index), -1)
 
 

@@ -5,5 +5,5 @@
 
 Sequential minimal optimisation (`smo`) solves it on a working set, `decomposition` chooses the working
 sets, and `batch` takes many problems on one kernel matrix through a single compiled program.
-`solver` is the way in.
+On a GPU, `working_set` chooses between the fused form of `smo` and `descent`. `solver` is the way in.
 """

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from kernax._arrays import Array, namespace
 from kernax._pytree import PyTree
+from kernax.matrices.lanes import select
 from kernax.solvers.driver import Status
 from kernax.solvers.dual.decomposition import Decomposition, DualState
 from kernax.solvers.dual.problem import multipliers
@@ -87,7 +87,7 @@ class Batch(PyTree):
     def step(self, state: BatchState) -> BatchState:
         problem = self.problem(state.current)
         fresh = problem.start(state.outcome.coef[state.current])
-        inner = jax.tree.map(lambda new, old: jnp.where(state.is_new, new, old), fresh, state.inner)
+        inner = select(state.is_new, fresh, state.inner)
         _, inner, cache = lax.while_loop(
             lambda carry: (carry[0] < self.sets_per_step) & ~carry[1].status.done,
             lambda carry: (carry[0] + 1, *problem.step(carry[1], carry[2])),
@@ -130,8 +130,12 @@ class SideBySide(PyTree):
     def step(self, state: LanesState) -> LanesState:
         def advance(own: Any, lane: BatchState) -> BatchState:
             variables, size, tol, n_problems = own
-            batch = Batch(self.shared.problems.replace(variables=variables, size=size, tol=tol), n_problems)
-            return lax.cond(lane.status.done, lambda lane: lane, batch.step, lane)
+            # A lane that is done goes through the motions, with no steps to take.
+            max_iter = self.shared.problems.max_iter * ~lane.status.done
+            problems = self.shared.problems.replace(
+                variables=variables, size=size, tol=tol, max_iter=max_iter
+            )
+            return select(lane.status.done, lane, Batch(problems, n_problems).step(lane))
 
         lanes = jax.vmap(advance)(self.own, state.lanes)
         return LanesState(

@@ -8,10 +8,12 @@ from jax import lax
 
 from kernax._arrays import Array, count_rows, namespace, take
 from kernax._pytree import PyTree, static
+from kernax.matrices.lanes import in_any_lane, select
 from kernax.matrices.matrix import KernelMatrix, Selection, rounding
 from kernax.solvers.driver import Status
 from kernax.solvers.dual.problem import Extremes, Variables, has_no_margin, of_group
-from kernax.solvers.dual.smo import lane_argmax, smo
+from kernax.solvers.dual.smo import lane_argmax
+from kernax.solvers.dual.working_set import solve_working_set
 
 # A working set is solved until its gap is this share of the whole problem's. Going further is wasted,
 # since the variables outside it have yet to respond, unless the set holds every active one.
@@ -101,7 +103,7 @@ class Decomposition(PyTree):
         if self.set_size == len(self.variables.y):
             return self._solve_whole(state), cache
         is_checking, variables = state.is_checking, self.variables
-        state, positions, change = lax.cond(is_checking, self._next_to_check, self._improve, state)
+        state, positions, change = self._check_or_improve(state)
         among = is_checking & (jnp.arange(len(variables.y)) < self.size) | state.is_active
         changed = Selection.where((change != 0) & (take(variables.row, positions) >= 0), len(change))
         columns = Selection(jnp.maximum(take(variables.row, positions[changed.index]), 0), changed.size)
@@ -128,6 +130,19 @@ class Decomposition(PyTree):
         values, cache = cache.product(self.matrix, V, rows, columns)
         return jnp.where(among, rows.scatter(values[:, 0])[own_rows], 0), cache
 
+    def _check_or_improve(self, state: DualState) -> tuple[DualState, Array, Array]:
+        """The state, and the positions and amounts by which the residual has yet to be changed."""
+        if not self.matrix.hardware.is_gpu:
+            return lax.cond(state.is_checking, self._next_to_check, self._improve, state)
+        # Problems side by side take both branches. One that is checking, or done, must not hold up the rest.
+        checking, is_idle = self._next_to_check(state), state.is_checking | state.status.done
+        limited = self.replace(max_iter=jnp.where(is_idle, 0, self.max_iter))
+        return lax.cond(
+            in_any_lane(~is_idle),
+            lambda: select(is_idle, checking, limited._improve(state)),
+            lambda: checking,
+        )
+
     def _next_to_check(self, state: DualState) -> tuple[DualState, Array, Array]:
         """A check adds up everything that has moved since the last one, a bounded part at a time."""
         coef, checked = state.point.coef, state.checked
@@ -150,7 +165,7 @@ class Decomposition(PyTree):
         target = jnp.maximum(
             jnp.where(fits, SET_PROGRESS / 20, SET_PROGRESS) * state.status.gap, self.tol / 2
         )
-        new, n_moves = smo(
+        new, n_moves = solve_working_set(
             self._block(chosen.row),
             chosen,
             old,
@@ -221,7 +236,7 @@ class Decomposition(PyTree):
 
         coef = state.point.coef
         target = jnp.maximum(self.aim * self.tol, self.noise(coef))
-        coef, n_moves = smo(
+        coef, n_moves = solve_working_set(
             block, variables, coef, residual_at(coef), target, self._steps_left(state, 100), self.n_groups
         )
         point, n_iter = Point(coef, residual_at(coef)), state.status.n_iter + n_moves

@@ -94,7 +94,9 @@ def by_group(
     gains: Array, losses: Array, group: Array, n_groups: int, largest: Callable[[Array], Array] = jnp.max
 ) -> list[tuple[Array, Array]]:
     """Each group's largest gain and least loss."""
-    members = [group == number for number in range(n_groups)] if n_groups > 1 else [True]
+    if n_groups == 1:
+        return [(largest(gains), -largest(-losses))]
+    members = [group == number for number in range(n_groups)]
     return [
         (largest(jnp.where(m, gains, -jnp.inf)), -largest(jnp.where(m, -losses, -jnp.inf))) for m in members
     ]

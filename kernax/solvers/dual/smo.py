@@ -5,7 +5,6 @@ A step is a few passes over a short vector, so its cost is all in how XLA compil
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +13,7 @@ from jax import lax
 
 from kernax._arrays import Array, at, put
 from kernax._hardware import Hardware
-from kernax.fused.launch import can_compile
-from kernax.fused.loop import as_one_kernel
+from kernax.fused.launch import WARPGROUP
 from kernax.solvers.dual.problem import Extremes, Variables, by_group, of_group
 
 STEPS_BETWEEN_CHECKS = 32
@@ -29,16 +27,21 @@ def lane_argmax(scores: Array, n_lanes: int) -> Array:
     ) * n_lanes + jnp.arange(n_lanes, dtype=jnp.int32)
 
 
-def argmax(scores: Array, largest: Callable[[Array], Array] | None = None) -> Array:
+def argmax(scores: Array, vectors: Any = None) -> Array:
     """The position of the largest score, to about four digits, in a fifth of `jnp.argmax`'s time."""
-    packed = _pack(scores, jnp.arange(len(scores), dtype=jnp.int32), len(scores))
-    return _unpack((largest or InMemory.largest)(packed), len(scores))
+    vectors = vectors or InMemory
+    packed = _pack(scores, vectors.positions(len(scores)), len(scores))
+    return _unpack(vectors.largest(packed), len(scores))
 
 
 class InMemory:
     """How plain XLA reaches the entries of vectors. `InRegisters` is the same for a GPU kernel."""
 
     at, put, whole = staticmethod(at), staticmethod(put), staticmethod(jnp.asarray)
+
+    @staticmethod
+    def positions(length: int) -> Array:
+        return jnp.arange(length, dtype=jnp.int32)
 
     @staticmethod
     def largest(values: Array) -> Array:
@@ -96,6 +99,7 @@ def smo(
     target: Array,
     max_steps: Array,
     n_groups: int,
+    is_fused: bool = False,
 ) -> tuple[Array, Array]:
     """Move weight between pairs until the gap is below `target`. Returns `coef` and the number of moves.
 
@@ -111,17 +115,19 @@ def smo(
     largest = jnp.maximum(jnp.abs(curvature).max(), jnp.abs(block[:4]).max() + jnp.finfo(dtype).tiny ** 0.5)
     n_steps = jnp.where(extremes.gap > target, max_steps, 0).astype(jnp.int32)
     constants = _Constants(block, variables, curvature, largest, unit, target, n_steps)
-    hardware, fused = Hardware.current(), _FUSED[n_groups]
-    if hardware.is_fused and len(hardware.devices) == 1 and can_compile(fused, hardware, constants, start):
-        end = fused(hardware, constants, start)
-    else:
-        end = _iterate(n_groups, InMemory, constants, start)
+    end = (
+        _iterate_fused(n_groups, constants, start)
+        if is_fused
+        else _iterate(n_groups, InMemory, constants, start)
+    )
     return end.coef[: len(coef)], end.n_moves
 
 
-def _iterate_fused(n_groups: int, hardware: Hardware, constants: _Constants, start: _Iterate) -> _Iterate:
-    """Padding brings the length to a power of two, and can neither rise nor fall."""
-    extra = (1 << (len(start.coef) - 1).bit_length()) - len(start.coef)
+def _iterate_fused(n_groups: int, constants: _Constants, start: _Iterate) -> _Iterate:
+    """Padding gives every thread as many variables, and can neither rise nor fall."""
+    from kernax.fused.loop import as_one_kernel  # Pallas takes half a second to import
+
+    extra = -len(start.coef) % WARPGROUP
     rise, fall = (
         jnp.pad(vector, (0, extra), constant_values=sign * jnp.inf)
         for vector, sign in [(start.rise, -1), (start.fall, 1)]
@@ -129,12 +135,8 @@ def _iterate_fused(n_groups: int, hardware: Hardware, constants: _Constants, sta
     constants, start = jax.tree.map(
         lambda leaf: jnp.pad(leaf, (0, extra)) if leaf.ndim else leaf, (constants, start)
     )
-    return as_one_kernel(
-        functools.partial(_iterate, n_groups), hardware, constants, start._replace(rise=rise, fall=fall)
-    )
-
-
-_FUSED = {n_groups: functools.partial(_iterate_fused, n_groups) for n_groups in (1, 2)}
+    loop = functools.partial(_iterate, n_groups)
+    return as_one_kernel(loop, Hardware.current(), constants, start._replace(rise=rise, fall=fall))
 
 
 def _iterate(n_groups: int, vectors: Any, constants: _Constants, start: _Iterate) -> _Iterate:
@@ -154,7 +156,7 @@ def _iterate(n_groups: int, vectors: Any, constants: _Constants, start: _Iterate
         gap = functools.reduce(jnp.maximum, [gain - loss for gain, loss in pairs])
         is_short = gap * constants.unit > constants.target
         # This keeps the largest scores near zero, where `argmax` has digits to spare.
-        shifts = [jnp.where(jnp.isfinite(gain), gain, 0) for gain, _ in pairs]
+        shifts = [jnp.where(jnp.abs(gain) < jnp.inf, gain, 0) for gain, _ in pairs]
         state = state._replace(residual=state.residual - of_group(shifts, group))
         return turn, state, is_short & (turn < constants.max_steps) & (state.n_moves > before.n_moves)
 
@@ -170,12 +172,17 @@ def _step(
     at = vectors.at
     # Flat or concave directions are given this curvature, so that the step runs to a bound.
     least = 4 * jnp.finfo(block.dtype).eps * largest
-    in_turn = vectors.whole(variables.group) == turn % n_groups if n_groups > 1 else True
-    i = argmax(jnp.where(in_turn, residual + rise, -jnp.inf), vectors.largest)
+
+    def in_turn(values: Array, otherwise: float) -> Array:
+        if n_groups == 1:
+            return values
+        return jnp.where(vectors.whole(variables.group) == turn % n_groups, values, otherwise)
+
+    i = argmax(in_turn(residual + rise, -jnp.inf), vectors)
     row_i, gain = at(block, i), at(residual, i) + at(rise, i)
-    violations = jnp.where(in_turn, _at_least(gain - residual - fall, 0), 0)
+    violations = in_turn(_at_least(gain - residual - fall, 0), 0)
     bends = _at_least(at(curvature, i) + vectors.whole(curvature) - 2 * row_i, least)
-    j = argmax(violations**2 * largest / bends, vectors.largest)
+    j = argmax(violations**2 * largest / bends, vectors)
 
     # At the optimum j can be i, and in this order the violation is then never above zero.
     violation = gain - (at(residual, j) + at(fall, j))

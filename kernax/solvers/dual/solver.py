@@ -14,18 +14,17 @@ from kernax._arrays import Array, bucket, namespace, on_host, pad, take
 from kernax.matrices.cache import NoCache, prepare_for_reuse
 from kernax.matrices.host import HostKernel
 from kernax.matrices.matrix import KernelMatrix
-from kernax.matrices.source import Source
+from kernax.matrices.source import BYTES_PER_ROW, Source
 from kernax.solvers.driver import Progress, in_parallel, run
 from kernax.solvers.dual.batch import SETS_PER_STEP, Batch, Outcome, SideBySide
 from kernax.solvers.dual.decomposition import SHRINK_MARGIN, Decomposition
 from kernax.solvers.dual.problem import Problem, Variables
+from kernax.solvers.dual.working_set import GPU_SET_SIZE
 
 # A problem up to this long is a single working set.
 WHOLE = 1728
 # Half this needs more passes over the rows, and twice this has a block too big for the cache.
 SET_SIZE = 1152
-# The fused loop pads its vectors to a power of two.
-GPU_SET_SIZE = 1024
 # Twice the multiprocessors of an H100.
 GPU_LANES = 264
 # Problems up to this long spend much of their time in SMO, which uses one core, so they run side by side.
@@ -96,8 +95,10 @@ class DualSolver:
         variables, start = _stack(problems, length)
         dtype, xp = start.dtype, namespace([problem.tol for problem in problems])
         max_iter = steps_per_row * (1000 + max(sizes)) if options.max_iter is None else options.max_iter
+        whole, set_size = (GPU_SET_SIZE, GPU_SET_SIZE) if self._matrix.hardware.is_gpu else (WHOLE, SET_SIZE)
+        n_lanes = self._count_lanes(count, length)
         stack = Decomposition(
-            matrix=self._matrix,
+            matrix=self._matrix.within(self.source.budget // n_lanes),
             variables=variables,
             size=np.array(sizes, np.int32),
             tol=xp.array([problem.tol for problem in problems], dtype),
@@ -106,15 +107,10 @@ class DualSolver:
             # Polishing a few tiny problems is free, and makes them independent of the order of their rows.
             aim=1e-6 if length <= 144 and count <= 10 else 0.9,
             n_groups=problems[0].n_groups,
-            set_size=length
-            if length <= WHOLE
-            else GPU_SET_SIZE
-            if self._matrix.hardware.is_gpu
-            else SET_SIZE,
+            set_size=length if length <= whole else set_size,
             hard_margin=options.hard_margin,
             has_slack=problems[0].has_slack,
         )
-        n_lanes = self._count_lanes(count, length)
         lanes = self._run([_lane(stack, start, lane, n_lanes) for lane in range(n_lanes)])
         rows = [list(zip(*lane, strict=True)) for lane in lanes]
         outcomes = []
@@ -128,9 +124,11 @@ class DualSolver:
         hardware = self._matrix.hardware
         if self.source.is_traced or len(hardware.devices) > 1:
             return 1
-        if hardware.is_gpu:  # a lane holds a strip of the matrix, and the rows that make it
-            lane_bytes = length * (8 * WHOLE + 16 * self._matrix.row_length)
-            return max(min(count, GPU_LANES, self.source.budget // 4 // lane_bytes), 1)
+        if hardware.is_gpu:  # a lane holds a few copies of its block, its vectors and its own rows
+            block_bytes = min(length, GPU_SET_SIZE) ** 2 * self._matrix.dtype.itemsize
+            lane_bytes = 4 * block_bytes + length * (2 * BYTES_PER_ROW + 16 * self._matrix.row_length)
+            most = max(min(GPU_LANES, self.source.budget // 3 // lane_bytes), 1)
+            return math.ceil(count / math.ceil(count / most))  # the fewest that need no more turns
         if self.options.progress.checkpoint:  # it counts on the runs coming in order
             return 1
         # Neither a cache nor a Python function is safe to share among threads.

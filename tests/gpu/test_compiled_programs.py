@@ -1,0 +1,100 @@
+"""The programs of large fits, predictions and gradients, compiled for a card and read for faults."""
+
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from cards import build, trace_for
+from dry_run import posing_as, programs_of
+from faults import idle_waits, loose_products
+
+import kernax
+from kernax import KernelClassifier, KernelRegressor, KernelRidge, kernels, losses
+from kernax._hardware import AMPERE, HOPPER
+from kernax.matrices.memory import budget_in_bytes
+
+MNIST, COVTYPE = (60000, 784, 10), (464809, 54, 2)
+# An estimator, with its rows, features and classes.
+FITS = {
+    "svc-mnist": (kernax.SVC(), MNIST),
+    "svc-stored": (kernax.SVC(), (20000, 784, 10)),
+    "svc-covtype": (kernax.SVC(memory_budget="1GB"), COVTYPE),
+    "ridge-cg": (KernelRidge(kernel="rbf"), (10**6, 10, 0)),
+    "ridge-cholesky": (KernelRidge(kernel="rbf"), (2304, 10, 0)),
+    "ridge-centres": (KernelRegressor("squared", solver="exact", n_centers=16384), (10**6, 28, 0)),
+    "sgd": (KernelClassifier(solver="sgd", n_centers=16384), COVTYPE),
+    "newton": (KernelClassifier("logistic", solver="exact", n_centers="all"), (100000, 54, 2)),
+    "joint-hinge": (KernelClassifier(multi_class="joint", solver="exact", n_centers="all"), (20000, 16, 26)),
+}
+
+
+def assert_sound(name, traced, card, budget):
+    built = build(card, traced)
+    memory = built.memory
+    assert memory.temp_size_in_bytes <= budget, name
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    assert held + memory.temp_size_in_bytes <= card.pool, name
+    assert loose_products(traced.jaxpr) == [], name
+    assert idle_waits(built.hlo) == [], name
+    assert not any(built.spills), name
+    return built
+
+
+def check_fit(model, shape, card, is_fused):
+    (n_rows, n_features, n_classes), random = shape, np.random.default_rng(0)
+    X = random.random((n_rows, n_features), np.float32)
+    y = np.arange(n_rows) % n_classes if n_classes else random.random(n_rows)
+    with posing_as(card, is_fused), warnings.catch_warnings(action="ignore"):
+        programs = programs_of(lambda: model.fit(X, y).predict(X), card)
+        assert len(programs) >= 2, "a fit and a prediction"
+        for name, traced, allows_float64 in programs:
+            with jax.enable_x64(allows_float64):
+                yield assert_sound(name, traced, card, budget_in_bytes(model.memory_budget))
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_fit_and_prediction(name, card):
+    assert not any(built.spills for built in check_fit(*FITS[name], card, is_fused=False))
+
+
+def test_fused_class_pairs(card):
+    is_fused = card.capability >= AMPERE
+    programs = list(check_fit(kernax.NuSVC(nu=0.1), (50000, 32, 10), card, is_fused))
+    for kernel in "fused_product", "fused_loop":
+        assert any(kernel in built.hlo for built in programs) == is_fused
+
+
+@pytest.mark.parametrize(
+    "options", [{"solver": "exact"}, {"solver": "sgd", "n_centers": 2048}], ids=["exact", "sgd"]
+)
+def test_gradient(options, card):
+    def held_out_loss(gamma, X, y):
+        model = kernax.fit(kernels.RBF(gamma), losses.Hinge(), X, y, **options)
+        return (model(X) * y).sum()
+
+    X, y = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(100000, 54), (100000,)])
+    with posing_as(card, is_fused=False):
+        traced = trace_for(card, jax.grad(held_out_loss, (0, 1)), 0.1, X, y)
+        assert_sound("gradient", traced, card, budget_in_bytes(None))
+
+
+@pytest.mark.parametrize("kernel", [kernels.Linear(), kernels.RBF(0.1)], ids=["linear", "centres"])
+def test_exact_fits_on_features_state_their_precision(kernel, card):
+    def total(X, y):
+        options = {} if type(kernel) is kernels.Linear else {"n_centers": 64}
+        return kernax.fit(kernel, losses.Hinge(), X, y, solver="exact", **options)(X).sum()
+
+    with posing_as(card, is_fused=False):
+        assert (
+            loose_products(jax.make_jaxpr(jax.grad(total))(np.ones((300, 20), np.float32), np.ones(300)))
+            == []
+        )
+
+
+def test_long_rows_use_tensor_cores_where_those_are_quicker(card):
+    X = jax.ShapeDtypeStruct((10**5, 784), np.float32)
+    with posing_as(card, is_fused=False):
+        traced = trace_for(card, lambda X: kernax.matvec(kernels.RBF(0.1), X, X, X[:, 0]), X)
+        built = assert_sound("product", traced, card, budget_in_bytes(None))
+    assert ("bf16" in built.hlo.lower()) == (card.capability in (AMPERE, HOPPER, (10, 0)))
