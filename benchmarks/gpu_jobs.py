@@ -29,7 +29,7 @@ class Setting(NamedTuple):
         return rehearsed if self.is_rehearsal else real
 
     def hardware(self):
-        from kernax._hardware import AMPERE, HOPPER, Hardware
+        from kernax._runtime.hardware import AMPERE, HOPPER, Hardware
 
         if self.is_rehearsal:
             return Hardware.of("cpu")._replace(
@@ -52,7 +52,7 @@ def measure(name, setting, report):
     """Reports the cold time before it starts on the warm one, which there may be no time for."""
     if not setting.is_ours:
         return _measure(WORK[name], setting, report)
-    from kernax._hardware import using
+    from kernax._runtime.hardware import using
 
     hardware = setting.hardware()
     if setting.is_rehearsal and not name.startswith("matvec"):  # a whole fit is too slow to interpret

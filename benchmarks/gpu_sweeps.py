@@ -47,8 +47,8 @@ def working_sets(setting, report):
     """One working set of each size, solved to a hundredth of its gap by each method."""
     import jax
 
-    from kernax._compile import full_precision
-    from kernax._hardware import using
+    from kernax._runtime.compiling import full_precision
+    from kernax._runtime.hardware import using
     from kernax.solvers.dual.problem import Variables
     from kernax.solvers.dual.working_set import solve_working_set
 

@@ -6,16 +6,16 @@ from typing import Literal
 import jax
 import optax
 
-from kernax._arrays import Array, Rows, count_rows, home, take, widest_float
-from kernax._checks import require_positive
-from kernax._hardware import DeviceChoice, choose_hardware, using
-from kernax.arguments import Arguments
-from kernax.differentiable import DifferentiableFit, Options
+from kernax._runtime.arrays import Array, Rows, count_rows, device_namespace, take, widest_float
+from kernax._runtime.checks import require_positive
+from kernax._runtime.hardware import DeviceChoice, choose_hardware, using
+from kernax._runtime.machine import budget_in_bytes
+from kernax.gradients.rule import DifferentiableFit, Options
 from kernax.kernels import Kernel, Linear
 from kernax.losses import JointLoss, Loss
-from kernax.matrices.memory import budget_in_bytes
 from kernax.matrices.products import as_rows
 from kernax.model import Model
+from kernax.training.arguments import Arguments
 from kernax.training.growth import check_n_centers
 
 
@@ -97,7 +97,9 @@ def fit(
         budget = budget_in_bytes(memory_budget)
     if init is not None and centers is None and n_centers == "auto" and type(kernel) is not Linear:
         centers = None if len(init.coef) == count_rows(X) else init.centers
-    y, sample_weight = (None if part is None else home(part).asarray(part) for part in (y, sample_weight))
+    y, sample_weight = (
+        None if part is None else device_namespace(part).asarray(part) for part in (y, sample_weight)
+    )
     arguments = Arguments(kernel, loss, X, centers, y, sample_weight, C, key, init, tol)
     options = Options(solver, fit_intercept, n_centers, max_centers, max_iter, optimizer)
     found = DifferentiableFit(options, hardware, budget, verbose, max_time, checkpoint)(arguments)

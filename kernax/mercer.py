@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from kernax._arrays import Rows, cast, count_rows, take
+from kernax._runtime.arrays import Rows, cast, count_rows, take
 from kernax.kernels import Kernel
 from kernax.matrices.products import check_rows, gram
 

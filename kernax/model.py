@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
-from kernax._arrays import Array, Rows, as_jax, home, namespace, on_host, widest_float
-from kernax._pytree import PyTree
+from kernax._runtime.arrays import Array, Rows, as_jax, device_namespace, namespace, on_host, widest_float
+from kernax._runtime.pytree import PyTree
 from kernax.kernels import Kernel
 from kernax.matrices.precision import in_float64
 from kernax.matrices.products import matvec
@@ -45,4 +45,4 @@ class Model(PyTree):
 
     def _values(self, X: Rows) -> jax.Array:
         values = matvec(self.kernel, X, self.centers, self.coef)
-        return as_jax(home(values).asarray(values) + on_host(self.intercept))
+        return as_jax(device_namespace(values).asarray(values) + on_host(self.intercept))

@@ -11,7 +11,7 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import Pipeline
 
-from kernax._checks import muted
+from kernax._runtime.checks import muted
 from kernax.losses import Absolute, EpsilonInsensitive, Huber, Loss, Squared
 from kernax.matrices.sparse import dense
 

@@ -17,8 +17,8 @@ from problems import classification
 from sklearn.base import clone
 
 import kernax
-from kernax._hardware import Hardware, using
-from kernax.matrices.memory import budget_in_bytes
+from kernax._runtime.hardware import Hardware, using
+from kernax._runtime.machine import budget_in_bytes
 from kernax.matrices.source import center_length
 from kernax.training.centers import block_length, preconditioner_bytes
 
@@ -76,7 +76,7 @@ def test_every_card_takes_many_centres(gigabytes):
 )
 def test_fused_kernels_are_chosen_by_compute_capability(capability, is_fused, monkeypatch):
     card = SimpleNamespace(platform="gpu", compute_capability=capability)
-    monkeypatch.setattr("kernax._hardware._find", lambda _: (card,))
+    monkeypatch.setattr("kernax._runtime.hardware._find", lambda _: (card,))
     monkeypatch.delenv("KERNAX_FUSED", raising=False)
     assert not Hardware.of("gpu").is_fused
     monkeypatch.setenv("KERNAX_FUSED", "1")

@@ -221,7 +221,7 @@ def test_a_libsvm_model_may_lack_its_last_newline_but_not_more(folder, originals
 
 KILLED_WRITE = """
 import os, signal, sys
-from kernax._files import replacing
+from kernax._runtime.files import replacing
 with replacing(sys.argv[1]) as file:
     file.write(bytes(100_000))
     os.kill(os.getpid(), signal.SIGKILL)

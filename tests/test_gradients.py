@@ -11,7 +11,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import kernax
 from kernax import losses
-from kernax._hardware import Hardware
+from kernax._runtime.hardware import Hardware
 from kernax.kernels import RBF, AdditiveChi2, Linear, Sigmoid
 
 LOSSES = {

@@ -18,9 +18,9 @@ from sklearn.base import clone
 from sklearn.metrics.pairwise import rbf_kernel
 
 import kernax
+from kernax._runtime.fingerprint import fingerprint
 from kernax.kernels import ConditionalExpectation, Kernel
 from kernax.losses import Loss
-from kernax.solvers.fingerprint import fingerprint
 
 
 def own_kernel(scale):

@@ -7,17 +7,15 @@ import kernax
 
 PACKAGE = Path(kernax.__file__).parent
 LAYERS = [
-    "_pytree _arrays _files",
-    "_hardware _checks _signature _store",
-    "_programs",
-    "_compile",
+    "_runtime",
     "kernels losses",
     "fused",
     "matrices",
-    "solvers mercer model",
+    "linalg mercer model",
+    "bases",
+    "solvers",
     "training",
-    "implicit arguments",
-    "differentiable",
+    "gradients",
     "fitting",
     "estimators",
     "tuning",

@@ -17,10 +17,11 @@ from sklearn.linear_model import Ridge
 
 import kernax
 from kernax import SVC, KernelClassifier, KernelRegressor, KernelRidge
-from kernax.matrices import memory
-from kernax.matrices.source import FLOAT32, FLOAT64, Source
-from kernax.solvers import checkpoint, driver
-from kernax.solvers.bases import Centers
+from kernax._runtime import checkpoint, machine
+from kernax._runtime.arrays import FLOAT32, FLOAT64
+from kernax.bases.basis import Centers
+from kernax.matrices.source import Source
+from kernax.solvers import driver
 from kernax.training import basis, growth, streaming
 from kernax.training.centers import block_length
 
@@ -136,7 +137,7 @@ def test_a_start_too_fine_for_float32_is_still_certified(seed):
 
 @pytest.fixture
 def on_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "LARGE_FILE", 0)
+    monkeypatch.setattr(machine, "LARGE_FILE", 0)
     monkeypatch.setattr(streaming, "CHUNK_ENTRIES", 2**16)
 
     def store(X):

@@ -13,7 +13,9 @@ import pytest
 from sklearn.metrics import pairwise
 
 import kernax
-from kernax import _programs, _signature, _store
+from kernax._runtime import programs as _programs
+from kernax._runtime import signature as _signature
+from kernax._runtime import store as _store
 from kernax.kernels import RBF, Kernel
 
 X = np.random.default_rng(0).normal(size=(5, 3))

@@ -15,10 +15,11 @@ from sklearn.linear_model import Ridge, SGDClassifier, SGDRegressor
 
 import kernax
 from kernax import KernelClassifier, KernelRegressor, losses
+from kernax._runtime.arrays import FLOAT64
+from kernax.bases.basis import Features
 from kernax.estimators import online
 from kernax.kernels import Linear
-from kernax.matrices.source import FLOAT64, Source
-from kernax.solvers.bases import Features
+from kernax.matrices.source import Source
 from kernax.solvers.sgd.chunks import Chunk
 from kernax.solvers.sgd.sampling import priority_sample
 from kernax.solvers.sgd.stream import Learner

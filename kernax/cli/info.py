@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 import kernax
-from kernax import _store
+from kernax._runtime import store
 
 
 def run(options: Namespace) -> None:
@@ -25,7 +25,7 @@ def _surroundings() -> dict[str, Any]:
         "devices": ", ".join(
             f"{device.platform}:{device.id} ({device.device_kind})" for device in jax.devices()
         ),
-        "compiled programs": _store.folder() or "not kept",
+        "compiled programs": store.folder() or "not kept",
     }
 
 

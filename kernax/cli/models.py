@@ -9,10 +9,10 @@ import numpy as np
 from sklearn.base import is_classifier
 
 import kernax
-from kernax._checks import warn
+from kernax._runtime.checks import warn
+from kernax._runtime.machine import budget_in_bytes, require_memory
 from kernax.io.data import Data
 from kernax.io.libsvm_model import TYPES, libsvm_objection, read_libsvm_model, write_libsvm_model
-from kernax.matrices.memory import budget_in_bytes, require_memory
 
 KERNEL_NAMES = ("linear", "poly", "rbf", "sigmoid", "precomputed")
 # As in svm-train, these are passed over by a model that has no use for them.

@@ -8,12 +8,12 @@ import numpy as np
 from scipy import sparse
 from sklearn.base import is_regressor
 
-from kernax._files import replacing
-from kernax._hardware import Hardware
+from kernax._runtime.files import replacing
+from kernax._runtime.hardware import Hardware
 from kernax.cli.models import kernel_values, read_model, require_writable
 from kernax.io.data import Data, read_data
 from kernax.kernels import Linear
-from kernax.matrices.expansion import Expansion
+from kernax.matrices.predictor import Expansion
 
 
 def run(options: Namespace) -> None:

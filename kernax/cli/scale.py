@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from kernax._checks import warn
-from kernax._files import replacing
+from kernax._runtime.checks import warn
+from kernax._runtime.files import replacing
 from kernax.io.data import MAX_INDEX, Data, FormatError, format_rows, parse_number, read_data, read_text
 
 ROWS_AT_ONCE = 2**20

@@ -11,18 +11,18 @@ from sklearn.utils import Tags, _safe_indexing, check_array
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import _check_sample_weight, _num_samples, check_is_fitted, validate_data
 
-from kernax._arrays import Array, bucket, chunks, is_resident, on_host, take
-from kernax._checks import require_rows, warn
-from kernax._hardware import Hardware, using
+from kernax._runtime.arrays import Array, bucket, chunks, is_resident, on_host, take
+from kernax._runtime.checks import require_rows, warn
+from kernax._runtime.hardware import Hardware, using
+from kernax._runtime.machine import budget_in_bytes, is_large_file
 from kernax.estimators.frames import feature_labels, in_feature_order
 from kernax.estimators.named_kernels import KERNELS, named_kernel
 from kernax.estimators.protocol import NON_NEGATIVE, Estimator
 from kernax.estimators.repeats import Distinct, keep_repeats, merge_repeats
 from kernax.kernels import Kernel
 from kernax.matrices.buffers import movable
-from kernax.matrices.expansion import Expansion
 from kernax.matrices.host import HostKernel
-from kernax.matrices.memory import budget_in_bytes, is_large_file
+from kernax.matrices.predictor import Expansion
 from kernax.matrices.source import Source, TableSource
 from kernax.matrices.sparse import canonical, dense
 from kernax.solvers.driver import Solution

@@ -11,7 +11,7 @@ from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metaestimators import available_if
 
 from kernax import losses
-from kernax._hardware import DeviceChoice
+from kernax._runtime.hardware import DeviceChoice
 from kernax.estimators.online import OnlineRiskMinimizer
 from kernax.estimators.risk import RiskMinimizer
 from kernax.estimators.targets import encode_labels, read_labels

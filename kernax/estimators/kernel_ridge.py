@@ -8,8 +8,8 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import pairwise_kernels
 from sklearn.utils._param_validation import StrOptions
 
-from kernax._checks import require_non_negative
-from kernax._hardware import DeviceChoice
+from kernax._runtime.checks import require_non_negative
+from kernax._runtime.hardware import DeviceChoice
 from kernax.estimators.base import KernelEstimator
 from kernax.estimators.frames import as_attribute
 from kernax.estimators.protocol import COUNT, NON_NEGATIVE, POSITIVE

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from kernax import kernels
-from kernax._arrays import Array, chunks, home, is_resident
+from kernax._runtime.arrays import Array, chunks, device_namespace, is_resident
 
 KERNELS: dict[str, type[kernels.Kernel]] = {
     "linear": kernels.Linear,
@@ -65,6 +65,6 @@ def _variance(X: Array, weights: np.ndarray) -> float:
     anchor, moments = np.float64(X[np.argmax(weights), 0]), np.zeros(2)
     for chunk in chunks(len(X), X.shape[1], 2**26 if is_resident(X) else 2**17):
         offsets = X[chunk].astype(np.float64) - anchor
-        sums = offsets.sum(axis=1), home(X).einsum("ij,ij->i", offsets, offsets)
+        sums = offsets.sum(axis=1), device_namespace(X).einsum("ij,ij->i", offsets, offsets)
         moments += np.array(sums) @ share[chunk]
     return max(moments[1] - moments[0] ** 2, 0.0)

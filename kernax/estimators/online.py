@@ -13,18 +13,18 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
-from kernax._arrays import Array, bucket, cast, chunks, on_host
-from kernax._checks import muted
-from kernax._compile import compiled
+from kernax._runtime.arrays import FLOAT64, Array, bucket, cast, chunks, on_host
+from kernax._runtime.checks import muted
+from kernax._runtime.compiling import compiled
+from kernax._runtime.machine import budget_in_bytes, require_memory
 from kernax.estimators.base import select_rows
-from kernax.estimators.batch import Batch
 from kernax.estimators.risk import RiskMinimizer
+from kernax.estimators.sample import Sample
 from kernax.estimators.stepper import Stepper
 from kernax.kernels import Linear
 from kernax.losses import Loss
-from kernax.matrices.expansion import Expansion
-from kernax.matrices.memory import budget_in_bytes, require_memory
-from kernax.matrices.source import BYTES_PER_ROW, FLOAT64
+from kernax.matrices.predictor import Expansion
+from kernax.matrices.source import BYTES_PER_ROW
 from kernax.matrices.sparse import dense
 from kernax.solvers.driver import Progress
 from kernax.solvers.sgd.sampling import priority_sample, shares
@@ -45,7 +45,7 @@ HELD_OUT_EVERY = 8
 class Stream(NamedTuple):
     """What `partial_fit` keeps between calls. The first three fields are saved with the model."""
 
-    sample: Batch
+    sample: Sample
     n_rows: int
     n_fitted: int = 0
     """The rows at the last review. It is 0 after a `fit` that kept no rows, which no review may forget."""
@@ -75,7 +75,7 @@ class OnlineRiskMinimizer(RiskMinimizer):
     def _start_stream(self, rows: np.ndarray, y: np.ndarray, weights: np.ndarray) -> None:
         """After `fit`, the `rows` that became centres are a sample that costs little to keep."""
         if len(rows) and self._has_feature_rows:
-            sample = Batch(self._expansion.centers, y[rows], weights[rows])
+            sample = Sample(self._expansion.centers, y[rows], weights[rows])
             n_rows = max(self._n_rows_seen, len(rows))  # the fit counted repeated rows once
             self._stream = Stream(sample, n_rows, n_rows)
 
@@ -95,7 +95,7 @@ class OnlineRiskMinimizer(RiskMinimizer):
         order = np.random.default_rng(0).permutation(np.flatnonzero(weights))
         for run in chunks(len(order), 1, capacity):
             rows = order[run]
-            self._learn_run(Batch(dense(select_rows(X, rows)), y[rows], weights[rows]), capacity, progress)
+            self._learn_run(Sample(dense(select_rows(X, rows)), y[rows], weights[rows]), capacity, progress)
 
     @property
     def _most_centers(self) -> int:
@@ -110,7 +110,7 @@ class OnlineRiskMinimizer(RiskMinimizer):
     def _has_every_row_as_center(self, n_rows: int) -> bool:
         return n_rows <= self._most_centers and self.centers is None and not self._has_feature_weights
 
-    def _learn_run(self, batch: Batch, capacity: int, progress: Progress) -> None:
+    def _learn_run(self, batch: Sample, capacity: int, progress: Progress) -> None:
         if not hasattr(self, "dual_coef_"):
             self._weight_seen, self._n_rows_seen = batch.weights.sum(), len(batch.y)
             self._adopt(self._refitted(batch, progress), Stream(batch, len(batch.y)))
@@ -148,7 +148,7 @@ class OnlineRiskMinimizer(RiskMinimizer):
         waiting = stream.sample.select(slice(stream.n_fitted - stream.n_rows, None))
         return stream.n_rows >= 1.01 * stream.n_fitted and self._total_loss(waiting) > self.objective_
 
-    def _review(self, stream: Stream, batch: Batch, capacity: int, progress: Progress) -> None:
+    def _review(self, stream: Stream, batch: Sample, capacity: int, progress: Progress) -> None:
         if len(stream.sample.y) > capacity:
             assert stream.stepper is not None
             news = stream.stepper.news(self._priced(stream.sample))
@@ -173,7 +173,7 @@ class OnlineRiskMinimizer(RiskMinimizer):
         rival, held_out = self._refitted(sample.select(~is_held_out), progress), sample.select(is_held_out)
         return rival._total_loss(held_out) < self._total_loss(held_out)
 
-    def _refitted(self, sample: Batch, progress: Progress) -> Self:
+    def _refitted(self, sample: Sample, progress: Progress) -> Self:
         """A copy that is fitted to the sample, as if that were all the rows seen."""
         is_exact = self._has_every_row_as_center(len(sample.y))
         n_centers = max(self._most_centers, len(getattr(self, "_center_index", ())))
@@ -200,20 +200,20 @@ class OnlineRiskMinimizer(RiskMinimizer):
         if not self._stream.is_whole:
             self.objective_, self.gap_, self.converged_ = np.nan, np.inf, False
 
-    def _scaled(self, sample: Batch) -> Batch:
+    def _scaled(self, sample: Sample) -> Sample:
         """The sample with the weight of all the rows seen."""
         return sample._replace(weights=sample.weights * (self._weight_seen / sample.weights.sum()))
 
-    def _priced(self, batch: Batch) -> Batch:
+    def _priced(self, batch: Sample) -> Sample:
         targets = np.asarray(self._targets(batch.y)).reshape(len(batch.y), -1)
-        return Batch(batch.X, targets, self.C * batch.weights)
+        return Sample(batch.X, targets, self.C * batch.weights)
 
-    def _total_loss(self, batch: Batch) -> float:
+    def _total_loss(self, batch: Sample) -> float:
         X, y, cost = self._priced(batch).padded(bucket(len(batch.y)))
         scores = self._expansion(X, len(X))[:, 0] + self.intercept_
         return float(_weighted_loss(cast(on_host(self.loss_), FLOAT64), y, scores, cost))
 
-    def _with_stepper(self, stream: Stream, sample: Batch, capacity: int) -> Stream:
+    def _with_stepper(self, stream: Stream, sample: Sample, capacity: int) -> Stream:
         """The stream with a stepper that starts from the present model."""
         stepper = Stepper.start(
             self._expansion,
@@ -228,7 +228,7 @@ class OnlineRiskMinimizer(RiskMinimizer):
         )
         return stream._replace(stepper=stepper, news=0.0)
 
-    def _take_steps(self, stream: Stream, batch: Batch) -> None:
+    def _take_steps(self, stream: Stream, batch: Sample) -> None:
         assert stream.stepper is not None
         random, sample, size = stream.random, stream.sample, len(batch.y)
         replayed = sample.select(random.choice(len(sample.y), size, p=shares(sample.weights)))

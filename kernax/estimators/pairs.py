@@ -11,7 +11,8 @@ from sklearn.utils._param_validation import Hidden, StrOptions
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from kernax._arrays import bucket
+from kernax._runtime.arrays import bucket
+from kernax._runtime.machine import budget_in_bytes, require_memory
 from kernax.estimators.base import select_rows
 from kernax.estimators.probability import (
     SAMPLE_ROWS,
@@ -24,7 +25,6 @@ from kernax.estimators.probability import (
 from kernax.estimators.repeats import Distinct
 from kernax.estimators.svm import SupportVectorMachine
 from kernax.estimators.targets import encode_labels, read_labels
-from kernax.matrices.memory import budget_in_bytes, require_memory
 from kernax.solvers.dual.batch import Outcome
 from kernax.solvers.dual.problem import Problem
 from kernax.solvers.dual.solver import DualSolver

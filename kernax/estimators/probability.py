@@ -5,7 +5,7 @@ from scipy import sparse
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from kernax._arrays import Array
+from kernax._runtime.arrays import Array
 from kernax.estimators.repeats import row_hashes
 
 N_FOLDS = 5

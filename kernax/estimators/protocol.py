@@ -14,11 +14,11 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval
 
-from kernax._hardware import DeviceChoice, Hardware, choose_hardware, using
-from kernax.matrices.expansion import Expansion
-from kernax.solvers.checkpoint import Checkpoint
+from kernax._runtime.checkpoint import Checkpoint
+from kernax._runtime.fingerprint import fingerprint
+from kernax._runtime.hardware import DeviceChoice, Hardware, choose_hardware, using
+from kernax.matrices.predictor import Expansion
 from kernax.solvers.driver import Progress
-from kernax.solvers.fingerprint import fingerprint
 
 POSITIVE: Any = Interval(Real, 0, None, closed="neither")
 NON_NEGATIVE: Any = Interval(Real, 0, None, closed="left")

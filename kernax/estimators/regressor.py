@@ -10,7 +10,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from kernax import losses
-from kernax._hardware import DeviceChoice
+from kernax._runtime.hardware import DeviceChoice
 from kernax.estimators.online import OnlineRiskMinimizer
 from kernax.estimators.protocol import NON_NEGATIVE, POSITIVE
 from kernax.estimators.risk import RiskMinimizer

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from kernax._arrays import Array, chunks, is_resident, shuffle_runs
+from kernax._runtime.arrays import Array, chunks, is_resident, shuffle_runs
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,15 +12,14 @@ from sklearn.utils._param_validation import HasMethods, Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 from kernax import losses
-from kernax._arrays import Array, cast, on_host
-from kernax._checks import warn
+from kernax._runtime.arrays import FLOAT64, Array, cast, on_host
+from kernax._runtime.checks import warn
+from kernax._runtime.machine import budget_in_bytes
 from kernax.estimators.base import KernelEstimator
 from kernax.estimators.frames import as_attribute
 from kernax.estimators.protocol import COUNT, POSITIVE
 from kernax.estimators.repeats import Distinct
 from kernax.kernels import Linear
-from kernax.matrices.memory import budget_in_bytes
-from kernax.matrices.source import FLOAT64
 from kernax.solvers.driver import Progress, Settings, Solution
 from kernax.training.growth import train
 from kernax.training.streaming import should_stream

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import optax
 
-from kernax._arrays import bucket, cast, chunks, count_rows, on_host, pad
-from kernax.estimators.batch import Batch
+from kernax._runtime.arrays import FLOAT64, bucket, cast, chunks, count_rows, on_host, pad
+from kernax.bases.basis import Basis, Centers, Features
+from kernax.bases.nystrom import is_definite
+from kernax.estimators.sample import Sample
 from kernax.kernels import Kernel
 from kernax.losses import Loss
-from kernax.matrices.expansion import Expansion
-from kernax.matrices.source import FLOAT64, Source
+from kernax.matrices.predictor import Expansion
+from kernax.matrices.source import Source
 from kernax.matrices.sparse import dense
-from kernax.solvers.bases import Basis, Centers, Features
 from kernax.solvers.driver import Solution
-from kernax.solvers.nystrom import is_definite
 from kernax.solvers.sgd.chunks import Chunk
 from kernax.solvers.sgd.stream import Learner, Learning
 from kernax.training.basis import arrange_centers
@@ -44,7 +44,7 @@ class Stepper(NamedTuple):
         intercept: np.ndarray,
         is_linear: bool,
         loss: Loss,
-        sample: Batch,
+        sample: Sample,
         length: int,
         n_rows: int,
         fit_intercept: bool,
@@ -80,11 +80,11 @@ class Stepper(NamedTuple):
         # A direction that no row has taken yet counts for one.
         return stepper._replace(totals=(total_cost, leverages.sum() + 1, objective))
 
-    def _chunk(self, batch: Batch, length: int) -> Chunk:
+    def _chunk(self, batch: Sample, length: int) -> Chunk:
         source = Source(self.kernel, batch.X, np.arange(len(batch.y)), 0, shift=self.origin)
         return Chunk.of(source, batch.y, batch.weights, self.learner.basis.matrix, length)
 
-    def _survey(self, batch: Batch, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _survey(self, batch: Sample, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         size = len(batch.y)
         parts = [
             on_host(self.learner.survey(self.learning.average, self._chunk(batch.select(run), length)))
@@ -94,13 +94,13 @@ class Stepper(NamedTuple):
         cap = batch.weights[:, None] * on_host(self.learner.outlying_loss)
         return batch.weights, np.nan_to_num(leverages, nan=1), np.fmin(losses, cap)
 
-    def news(self, batch: Batch) -> np.ndarray:
+    def news(self, batch: Sample) -> np.ndarray:
         """Each row's cost, leverage and loss, as shares of the `totals`."""
         length = min(bucket(len(batch.y)), count_rows(self.learner.basis.matrix.X))
         cost, leverages, losses = map(np.divide, self._survey(batch, length), self.totals)
         return np.column_stack([cost, leverages, losses.mean(1)])
 
-    def learn(self, batch: Batch, total_cost: float, n_rows: int) -> "Stepper":
+    def learn(self, batch: Sample, total_cost: float, n_rows: int) -> "Stepper":
         last, shrinking = self.learning, np.zeros(len(self.learner.level))
         learning, _ = self.learner.learn(
             last,

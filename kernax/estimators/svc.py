@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from kernax._hardware import DeviceChoice
+from kernax._runtime.hardware import DeviceChoice
 from kernax.estimators.pairs import Pair, PairwiseClassifier
 from kernax.estimators.svm import COST, FRACTION
 from kernax.losses import Hinge
@@ -139,7 +139,8 @@ class NuSVC(PairwiseClassifier):
 
         def can_sharpen(i: int) -> bool:
             return (
-                _is_blurred(outcomes[i], WANTED_GAP) and outcomes[i].worst_gap <= problems[i].tol > LEAST_TOL
+                _is_uncertain(outcomes[i], WANTED_GAP)
+                and outcomes[i].worst_gap <= problems[i].tol > LEAST_TOL
             )
 
         while thin := list(filter(can_sharpen, range(len(problems)))):
@@ -156,7 +157,7 @@ class NuSVC(PairwiseClassifier):
         return 1 / _margin(outcome) if _margin(outcome) > 0 else 1.0
 
     def _objection(self, outcomes: Sequence[Outcome]) -> str | None:
-        if not any(_is_blurred(o, DOUBTFUL_GAP) and o.worst_gap <= self.tol for o in outcomes):
+        if not any(_is_uncertain(o, DOUBTFUL_GAP) and o.worst_gap <= self.tol for o in outcomes):
             return None
         return (
             f"NuSVC found no margin: the classes overlap as much as nu={self.nu} allows, so the best model "
@@ -173,5 +174,5 @@ def _margin(outcome: Outcome) -> float:
     return (outcome.multipliers[1] - outcome.multipliers[0]) / 2
 
 
-def _is_blurred(outcome: Outcome, share: float) -> bool:
+def _is_uncertain(outcome: Outcome, share: float) -> bool:
     return not _margin(outcome) > max(outcome.worst_gap / share, LEAST_TOL)

@@ -10,13 +10,13 @@ from scipy import sparse
 from sklearn.utils._param_validation import Interval
 from sklearn.utils.validation import _check_sample_weight, _num_samples, check_is_fitted
 
-from kernax._arrays import Array
+from kernax._runtime.arrays import Array
+from kernax._runtime.machine import MEGABYTE
 from kernax.estimators.base import KernelEstimator, select_rows
 from kernax.estimators.frames import as_attribute
 from kernax.estimators.protocol import POSITIVE
 from kernax.estimators.repeats import Distinct
 from kernax.kernels import Linear
-from kernax.matrices.memory import MEGABYTE
 from kernax.matrices.source import Source
 from kernax.solvers.driver import Progress, Solution
 from kernax.solvers.dual.batch import Outcome

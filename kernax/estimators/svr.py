@@ -8,7 +8,7 @@ from sklearn.base import OutlierMixin, RegressorMixin
 from sklearn.utils import column_or_1d
 from sklearn.utils.validation import _num_samples
 
-from kernax._hardware import DeviceChoice
+from kernax._runtime.hardware import DeviceChoice
 from kernax.estimators.protocol import NON_NEGATIVE, POSITIVE
 from kernax.estimators.svm import COST, FRACTION, SupportVectorMachine
 from kernax.estimators.targets import read_values

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from kernax._arrays import Array
+from kernax._runtime.arrays import Array
 
 # A card's quick versions of these lose digits. Those of exp and sqrt do not.
 COARSE_WHEN_QUICK = {"tanh", "log", "log2", "sin", "cos", "pow"}

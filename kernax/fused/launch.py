@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from kernax._arrays import widest_float
-from kernax._checks import warn
-from kernax._compile import full_precision
-from kernax._hardware import Hardware, using
+from kernax._runtime.arrays import widest_float
+from kernax._runtime.checks import warn
+from kernax._runtime.compiling import full_precision
+from kernax._runtime.hardware import Hardware, using
 
 # The threads that run one program of a kernel.
 WARPGROUP = 128

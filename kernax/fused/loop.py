@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from kernax._arrays import Array
-from kernax._hardware import Hardware
+from kernax._runtime.arrays import Array
+from kernax._runtime.hardware import Hardware
 from kernax.fused.launch import launch
 
 

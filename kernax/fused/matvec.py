@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array
-from kernax._hardware import Hardware
+from kernax._runtime.arrays import Array
+from kernax._runtime.hardware import Hardware
 from kernax.fused.formula import COARSE_WHEN_QUICK, operations_in
 from kernax.fused.launch import launch, passes_trial
 from kernax.fused.tiling import BROADEST, Tiling, choose_tiling

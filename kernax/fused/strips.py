@@ -10,8 +10,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from kernax._arrays import Array
-from kernax._hardware import HOPPER, Hardware
+from kernax._runtime.arrays import Array
+from kernax._runtime.hardware import HOPPER, Hardware
 from kernax.fused.formula import restated
 from kernax.fused.launch import is_interpreted
 from kernax.fused.tiling import STRIP, Tiling

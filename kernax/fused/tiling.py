@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kernax._hardware import HOPPER, Hardware
+from kernax._runtime.hardware import HOPPER, Hardware
 
 # The rows that tensor cores take at once.
 STRIP = 64

@@ -18,14 +18,14 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 import kernax
-from kernax._files import replacing
-from kernax._pytree import PyTree
-from kernax.estimators.batch import Batch
+from kernax._runtime.files import replacing
+from kernax._runtime.machine import budget_in_bytes
+from kernax._runtime.pytree import PyTree
 from kernax.estimators.frames import Labelled, feature_labels
 from kernax.estimators.online import Stream
+from kernax.estimators.sample import Sample
 from kernax.io.sizes import check_sizes
-from kernax.matrices.expansion import Expansion
-from kernax.matrices.memory import budget_in_bytes
+from kernax.matrices.predictor import Expansion
 
 VERSION = 1
 HEADER = "header.json"
@@ -279,7 +279,7 @@ class _Reader:
     def _estimator(self, estimator: Any, node: dict[str, Any]) -> Any:
         state = self._fields(node["state"])
         if stream := state.get("stream"):
-            state["stream"] = Stream(Batch(*stream[0]), *stream[1:])
+            state["stream"] = Stream(Sample(*stream[0]), *stream[1:])
         vars(estimator).update(
             self._fields(node["attributes"]) | {f"_{key}": value for key, value in state.items()}
         )

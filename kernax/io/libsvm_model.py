@@ -9,15 +9,15 @@ from scipy import sparse
 from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
-from kernax._files import replacing
+from kernax._runtime.arrays import FLOAT64
+from kernax._runtime.files import replacing
+from kernax._runtime.machine import budget_in_bytes
 from kernax.estimators.named_kernels import named_kernel
 from kernax.estimators.svc import SVC, NuSVC
 from kernax.estimators.svr import SVR, NuSVR, OneClassSVM
 from kernax.io.data import MAX_CONTIGUOUS, Data, FormatError, format_rows, parse_number, parse_rows, read_text
 from kernax.kernels import RBF, Linear, Polynomial, Sigmoid
-from kernax.matrices.expansion import Expansion
-from kernax.matrices.memory import budget_in_bytes
-from kernax.matrices.source import FLOAT64
+from kernax.matrices.predictor import Expansion
 
 # Both are in the order of svm-train's numbers.
 TYPES = {"c_svc": SVC, "nu_svc": NuSVC, "one_class": OneClassSVM, "epsilon_svr": SVR, "nu_svr": NuSVR}

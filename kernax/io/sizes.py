@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import _num_samples
 
-from kernax._arrays import count_rows
+from kernax._runtime.arrays import count_rows
 from kernax.estimators.base import KernelEstimator
 from kernax.estimators.pairs import PairwiseClassifier
 from kernax.model import Model

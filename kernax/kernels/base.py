@@ -7,9 +7,9 @@ from numbers import Real
 import jax
 import numpy as np
 
-from kernax._arrays import Array, Rows
-from kernax._checks import require_non_negative
-from kernax._pytree import PyTree, static
+from kernax._runtime.arrays import Array, Rows
+from kernax._runtime.checks import require_non_negative
+from kernax._runtime.pytree import PyTree, static
 
 
 class Kernel(PyTree):

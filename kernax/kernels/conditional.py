@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from kernax._arrays import Array, Rows
-from kernax._checks import require_non_negative
-from kernax._pytree import static
+from kernax._runtime.arrays import Array, Rows
+from kernax._runtime.checks import require_non_negative
+from kernax._runtime.pytree import static
 from kernax.kernels.base import Kernel
 
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, namespace
-from kernax._checks import require
-from kernax._hardware import Hardware
-from kernax._pytree import static
+from kernax._runtime.arrays import Array, namespace
+from kernax._runtime.checks import require
+from kernax._runtime.hardware import Hardware
+from kernax._runtime.pytree import static
 from kernax.kernels.base import Kernel, StationaryKernel, VectorKernel
 from kernax.kernels.featurewise import reduce_features
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from scipy import sparse
 
-from kernax._arrays import Array, namespace
-from kernax._checks import require, require_non_negative
-from kernax._pytree import static
+from kernax._runtime.arrays import Array, namespace
+from kernax._runtime.checks import require, require_non_negative
+from kernax._runtime.pytree import static
 from kernax.kernels.base import StationaryKernel, VectorKernel
 
 # Features are copied as they are regrouped, so wider rows are taken this many at a time.

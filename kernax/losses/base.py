@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kernax._arrays import Array
-from kernax._pytree import PyTree
+from kernax._runtime.arrays import Array
+from kernax._runtime.pytree import PyTree
 
 
 class Tangent(NamedTuple):
@@ -164,8 +164,10 @@ class PiecewiseQuadratic(Loss):
 
     def linearize(self, y: Array, f: Array, pull: Array, smoothing: Smoothing) -> Linearization:
         lower, upper, epsilon, ridge = self.dual_form(y)
-        give = ridge if smoothing is None else jnp.maximum(ridge, smoothing[0] / smoothing[1])
-        near = pull if smoothing is None else self.move_tangent(y, f, Tangent(pull, pull), 1 / give).pull
+        compliance = ridge if smoothing is None else jnp.maximum(ridge, smoothing[0] / smoothing[1])
+        near = (
+            pull if smoothing is None else self.move_tangent(y, f, Tangent(pull, pull), 1 / compliance).pull
+        )
         # A pull has been through a product with its row's cost and back, so it may miss its bound slightly.
         is_high = near >= upper * (1 - 1e-6 * jnp.sign(upper))
         is_low = near <= lower * (1 + 1e-6 * jnp.sign(lower))
@@ -174,5 +176,5 @@ class PiecewiseQuadratic(Loss):
         held = pull + (bound - lax.stop_gradient(bound))
         aim = y - epsilon * lax.stop_gradient(jnp.sign(jnp.where(near == 0, y - f, near)))
         value = held * (aim - f - ridge * held / 2)
-        curvature = jnp.where(is_free, jnp.reciprocal(lax.stop_gradient(give * 1.0)), 0)
+        curvature = jnp.where(is_free, jnp.reciprocal(lax.stop_gradient(compliance * 1.0)), 0)
         return Linearization(held, aim - ridge * pull, value, curvature, jnp.zeros_like(f))

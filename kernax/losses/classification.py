@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, namespace
+from kernax._runtime.arrays import Array, namespace
 from kernax.losses.base import (
     DualForm,
     JointLoss,

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array
-from kernax._checks import require, require_non_negative
+from kernax._runtime.arrays import Array
+from kernax._runtime.checks import require, require_non_negative
 from kernax.losses.base import DualForm, PiecewiseQuadratic
 
 

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import (
+from kernax._runtime.arrays import (
     Array,
     Rows,
     aligned_zeros,
     cast,
     chunks,
-    home,
+    device_namespace,
     is_float,
     is_resident,
     namespace,
@@ -21,12 +21,12 @@ from kernax._arrays import (
     pad,
     take,
 )
-from kernax._compile import compiled
-from kernax._hardware import Hardware
+from kernax._runtime.compiling import compiled
+from kernax._runtime.hardware import Hardware
 from kernax.kernels import Kernel
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.padding import widen, widen_kernel
-from kernax.matrices.sharded import ShardedMatrix, dealing_order
+from kernax.matrices.sharded import ShardedMatrix, round_robin_order
 
 
 def typical_row(rows: Array) -> Array:
@@ -54,20 +54,20 @@ def to_buffer(
     dtype: np.dtype,
     length: int,
     width: int | None = None,
-    is_dealt: bool = False,
+    is_sharded: bool = False,
 ) -> Rows:
     """`rows[index] − origin`, subtracted before the cast to `dtype`, in a device array of `length` rows.
 
-    A `width` pads the features too. With several devices each has a copy, unless the rows are dealt out.
+    A `width` pads the features too. With several devices each has a copy, unless the rows are sharded out.
     """
     hardware = Hardware.current()
-    sharding = hardware.sharding(is_dealt) if len(hardware.devices) > 1 else None
-    if is_dealt:
-        index = take(index, dealing_order(length, len(hardware.devices)))
+    sharding = hardware.sharding(is_sharded) if len(hardware.devices) > 1 else None
+    if is_sharded:
+        index = take(index, round_robin_order(length, len(hardware.devices)))
 
     def convert(leaf: Array) -> Array:
         target = dtype if is_float(leaf) or origin is not None else leaf.dtype
-        if home(leaf, index, origin) is jnp:
+        if device_namespace(leaf, index, origin) is jnp:
             return _select(leaf, index, origin, target, length, width, sharding)
         buffer = aligned_zeros((length, width) if width else (length, *leaf.shape[1:]), target)
         features = buffer[:, : leaf.shape[1]] if width else buffer
@@ -110,11 +110,11 @@ def build_matrix(
         width = Z.shape[1]
     hardware = Hardware.current()
     n_devices = len(hardware.devices)
-    is_dealt = n_devices > 1 and length % n_devices == 0
-    buffer = to_buffer(X, index, origin, dtype, length, width, is_dealt)
+    is_sharded = n_devices > 1 and length % n_devices == 0
+    buffer = to_buffer(X, index, origin, dtype, length, width, is_sharded)
     if Z is None:
-        Z = to_buffer(X, index, origin, dtype, length, width) if is_dealt else buffer
-    kind = ShardedMatrix if is_dealt else KernelMatrix
+        Z = to_buffer(X, index, origin, dtype, length, width) if is_sharded else buffer
+    kind = ShardedMatrix if is_sharded else KernelMatrix
     return kind(cast(widen_kernel(kernel, width), dtype), buffer, Z, len(index), n_columns, dtype)
 
 

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array, at, count_rows, tile_length
-from kernax._compile import compiled
-from kernax._pytree import PyTree
+from kernax._runtime.arrays import Array, at, count_rows, tile_length
+from kernax._runtime.compiling import compiled
+from kernax._runtime.pytree import PyTree
 from kernax.kernels import Linear
 from kernax.matrices.host import HostKernel
 from kernax.matrices.matrix import KernelMatrix, Selection

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array
+from kernax._runtime.arrays import Array
 from kernax.kernels import Kernel
 
 BlockFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]

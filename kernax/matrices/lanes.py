@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kernax._arrays import Array
+from kernax._runtime.arrays import Array
 
 
 @jax.custom_batching.custom_vmap

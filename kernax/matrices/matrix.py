@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array, Rows, cast, count_rows, take, tile_length
-from kernax._hardware import Hardware
-from kernax._pytree import PyTree, static
+from kernax._runtime.arrays import Array, Rows, cast, count_rows, take, tile_length
+from kernax._runtime.hardware import Hardware
+from kernax._runtime.pytree import PyTree, static
 from kernax.fused.matvec import can_fuse, fused_matvec
 from kernax.kernels import Kernel, Linear
 from kernax.matrices.lanes import in_any_lane

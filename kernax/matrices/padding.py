@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from kernax import kernels
-from kernax._arrays import Array, Rows, home
+from kernax._runtime.arrays import Array, Rows, device_namespace
 from kernax.kernels import Kernel
 
 # A feature that is zero in both rows changes none of these. A subclass may count its features, and the
@@ -46,7 +46,7 @@ def widen(array: Array, width: int | None) -> Array:
     """Extend the last axis to `width` with zeros."""
     if width is None or array.shape[-1] == width:
         return array
-    return home(array).pad(array, [(0, 0)] * (array.ndim - 1) + [(0, width - array.shape[-1])])
+    return device_namespace(array).pad(array, [(0, 0)] * (array.ndim - 1) + [(0, width - array.shape[-1])])
 
 
 def widen_kernel(kernel: Kernel, width: int | None) -> Kernel:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
-from kernax._arrays import Array, Rows, cast, count_rows, on_host, take
+from kernax._runtime.arrays import Array, Rows, cast, count_rows, on_host, take
 from kernax.kernels import Kernel, Linear
 from kernax.kernels.base import StationaryKernel
 from kernax.matrices.products import matvec
@@ -26,8 +26,8 @@ def float32_error(kernel: Kernel, centers: Rows, coef: np.ndarray, intercept: np
     elif isinstance(kernel, StationaryKernel):
         # Distances come from inner products, whose rounding grows with the distance from the middle.
         metric = on_host(getattr(kernel, "metric", getattr(kernel, "gamma", 1.0) ** 2))
-        reach = np.median(np.sum(metric * (probe - np.median(probe, axis=0)) ** 2, axis=1))
-        terms = (1 + reach) * np.linalg.norm(coef, axis=0)
+        distance = np.median(np.sum(metric * (probe - np.median(probe, axis=0)) ** 2, axis=1))
+        terms = (1 + distance) * np.linalg.norm(coef, axis=0)
     else:
         precise = on_host(matvec(kernel, probe, centers, coef))
         coarse = on_host(matvec(*cast((kernel, probe, centers, coef), np.dtype(np.float32))))

@@ -3,14 +3,14 @@
 import jax
 import numpy as np
 
-from kernax._arrays import Array, Rows, as_jax, bucket, count_rows, home, namespace, pad
-from kernax._checks import require_rows
-from kernax._compile import compiled
-from kernax._hardware import Hardware, choose_hardware, using
+from kernax._runtime.arrays import Array, Rows, as_jax, bucket, count_rows, device_namespace, namespace, pad
+from kernax._runtime.checks import require_rows
+from kernax._runtime.compiling import compiled
+from kernax._runtime.hardware import Hardware, choose_hardware, using
+from kernax._runtime.machine import budget_in_bytes
 from kernax.kernels import Kernel
 from kernax.matrices.buffers import build_matrix, find_origin, movable, to_buffer
 from kernax.matrices.matrix import KernelMatrix
-from kernax.matrices.memory import budget_in_bytes
 from kernax.matrices.padding import padded_width
 from kernax.matrices.source import float_dtype
 
@@ -38,7 +38,7 @@ def matvec(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> jax.Array:
     [3.0, 3.0]
     """
     with using(choose_hardware(None, (X, Z, V))):
-        return _matvec(kernel, *check_pair(kernel, X, Z), as_rows(home(V).asarray(V)))
+        return _matvec(kernel, *check_pair(kernel, X, Z), as_rows(device_namespace(V).asarray(V)))
 
 
 def _matvec(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> jax.Array:
@@ -49,7 +49,7 @@ def _matvec(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> jax.Array:
         )
     matrix = _matrix(kernel, X, Z, dtype, bucket(n_rows, at_least=9), bucket(n_columns))
     result = product(matrix, pad(V.reshape(n_columns, -1).astype(dtype), bucket(n_columns)))
-    return as_jax(home(result).asarray(result)[:n_rows].reshape(n_rows, *V.shape[1:]))
+    return as_jax(device_namespace(result).asarray(result)[:n_rows].reshape(n_rows, *V.shape[1:]))
 
 
 def as_rows(X: Rows) -> Rows:

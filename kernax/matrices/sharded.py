@@ -1,4 +1,4 @@
-"""A kernel matrix whose rows are dealt out to several devices. Everything else is the same on each."""
+"""A kernel matrix whose rows are sharded over several devices. Everything else is the same on each."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,18 +10,18 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from kernax._arrays import Array, Rows, count_rows, pad, take
-from kernax._hardware import ROWS
+from kernax._runtime.arrays import Array, Rows, count_rows, pad, take
+from kernax._runtime.hardware import ROWS
 from kernax.matrices.matrix import KernelMatrix, Selection
 
 
-def dealing_order(length: int, n_devices: int) -> np.ndarray:
+def round_robin_order(length: int, n_devices: int) -> np.ndarray:
     """The row at each place of a buffer. Rows go round like cards, so that padding is shared evenly."""
     return np.arange(length).reshape(-1, n_devices).T.ravel()
 
 
 class ShardedMatrix(KernelMatrix):
-    """X is in `dealing_order`, and each device holds one run of it. Results are whole on every device."""
+    """X is in `round_robin_order`, and each device holds one run of it. Results are whole on every device."""
 
     @property
     def _n_devices(self) -> int:
@@ -32,14 +32,14 @@ class ShardedMatrix(KernelMatrix):
         fields |= {"hardware": self.hardware.local, **changes}
         return KernelMatrix(**fields)
 
-    def _on_each(self, function: Callable[..., Any], dealt: Any, *shared: Any) -> Any:
-        """`function(this matrix without X, own part of dealt, *shared)`, which must agree across devices."""
+    def _on_each(self, function: Callable[..., Any], sharded: Any, *shared: Any) -> Any:
+        """`function(this matrix without X, own part of sharded, *shared)`, which must agree across devices."""
         whole, parts = PartitionSpec(), PartitionSpec(ROWS)
         specs = (whole, parts, *[whole] * len(shared))
         mapped = jax.shard_map(
             function, mesh=self.hardware.mesh, in_specs=specs, out_specs=whole, check_vma=False
         )
-        return mapped(self._on_one_device(X=None), dealt, *shared)
+        return mapped(self._on_one_device(X=None), sharded, *shared)
 
     def between_columns(self) -> KernelMatrix:
         return self._on_one_device().between_columns()

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from kernax._arrays import (
+from kernax._runtime.arrays import (
+    FLOAT32,
+    FLOAT64,
     Array,
     Rows,
     aligned_zeros,
@@ -19,7 +21,7 @@ from kernax._arrays import (
     cast,
     chunks,
     count_rows,
-    home,
+    device_namespace,
     is_float,
     namespace,
     on_host,
@@ -27,17 +29,16 @@ from kernax._arrays import (
     take,
     widest_float,
 )
-from kernax._compile import compiled
-from kernax._hardware import Hardware
+from kernax._runtime.compiling import compiled
+from kernax._runtime.hardware import Hardware
+from kernax._runtime.machine import require_memory
 from kernax.kernels import Kernel
 from kernax.matrices.buffers import build_matrix, find_origin, to_buffer, typical_row
 from kernax.matrices.matrix import TILE_COLUMNS, KernelMatrix, rounding
-from kernax.matrices.memory import require_memory
 from kernax.matrices.padding import padded_width, widen_kernel
 from kernax.matrices.sparse import canonical, dense, is_wide, split_features
 from kernax.matrices.stored import StoredMatrix
 
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # Up to this many rows float64 costs less than finding out whether float32 would do.
 FLOAT64_ROWS = 1152
 PROBE_ROWS = 144
@@ -168,17 +169,17 @@ class Source:
         """Measure rounding on evenly spread rows, and on those farthest from the origin."""
         origin = self.origin
         first = jax.tree.leaves(self.rows)[0]
-        xp = home(first, self.index)
+        xp = device_namespace(first, self.index)
         # A chunk of a large file should not cost a pass over all of it.
         is_few = 4 * self.size < len(first)
         flat = take(first, self.index) if is_few else first
         flat = flat.reshape(len(flat), -1)
-        reach = xp.einsum("ij,ij->i", flat, flat)
+        distances = xp.einsum("ij,ij->i", flat, flat)
         if origin is not None:
-            reach = reach - 2 * xp.einsum("ij,j->i", flat, origin)
+            distances = distances - 2 * xp.einsum("ij,j->i", flat, origin)
         xp, n_far = namespace(first, self.index), min(PROBE_ROWS // 2, self.size)
-        reach = on_host(reach) if is_few else take(on_host(reach), self.index)
-        farthest = xp.argpartition(reach, self.size - n_far)[-n_far:]
+        distances = on_host(distances) if is_few else take(on_host(distances), self.index)
+        farthest = xp.argpartition(distances, self.size - n_far)[-n_far:]
         spread = np.linspace(0, self.size - 1, PROBE_ROWS // 2).round().astype(int)
         probe = take(self.index, xp.concatenate([spread, xp.resize(farthest, len(spread))]))
         rows = to_buffer(self.rows, probe, origin, widest_float(), PROBE_ROWS, self.width)

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from kernax._arrays import Array, bucket, chunks
+from kernax._runtime.arrays import Array, bucket, chunks
+from kernax._runtime.machine import require_memory
 from kernax.kernels import Kernel
 from kernax.kernels.featurewise import DistanceSum
 from kernax.matrices.host import BlockFunction, HostKernel
-from kernax.matrices.memory import require_memory
 
 # A dense multiply-add is some 1,500 times faster than SciPy's, so a feature is cheaper dense once
 # the square of its density passes 1/1500.

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, aligned_zeros, count_rows, take, tile_length
-from kernax._compile import compiled
+from kernax._runtime.arrays import Array, aligned_zeros, count_rows, take, tile_length
+from kernax._runtime.compiling import compiled
 from kernax.kernels import Kernel
 from kernax.matrices.matrix import KernelMatrix, Selection, split, walk
 

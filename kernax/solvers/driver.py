@@ -14,10 +14,10 @@ from jax import lax
 from jax.experimental import multihost_utils
 from tqdm.auto import tqdm
 
-from kernax._arrays import Array, on_host, widest_float
-from kernax._compile import compiled, is_traced
-from kernax._hardware import Hardware, using
-from kernax.solvers.checkpoint import Checkpoint
+from kernax._runtime.arrays import Array, on_host, widest_float
+from kernax._runtime.checkpoint import Checkpoint
+from kernax._runtime.compiling import compiled, is_traced
+from kernax._runtime.hardware import Hardware, using
 
 # Python gets control back this often, to show progress and to notice Ctrl-C.
 SECONDS_PER_CALL = 0.3

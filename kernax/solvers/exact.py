@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernax._arrays import Array, bucket, cast, namespace, on_host, pad
-from kernax._compile import compiled
+from kernax._runtime.arrays import Array, bucket, cast, namespace, on_host, pad
+from kernax._runtime.compiling import compiled
 from kernax.losses import JointLoss, Loss, MulticlassHinge, PiecewiseQuadratic, Softmax, Squared
 from kernax.matrices.cache import is_costly
 from kernax.matrices.matrix import KernelMatrix

@@ -11,22 +11,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, count_rows, namespace, on_host, pad, tile_length
-from kernax._compile import compiled
-from kernax._pytree import PyTree
+from kernax._runtime.arrays import Array, count_rows, namespace, on_host, pad, ratio, tile_length
+from kernax._runtime.compiling import compiled
+from kernax._runtime.pytree import PyTree
+from kernax.bases.basis import Basis
+from kernax.bases.preconditioners import Preconditioner
+from kernax.linalg.cg import ConjugateGradients
 from kernax.matrices.matrix import rounding, split, walk
-from kernax.solvers.bases import Basis
-from kernax.solvers.cg import ConjugateGradients, ratio
 from kernax.solvers.driver import Progress, Settings, Solution, run
-from kernax.solvers.newton import Root
-from kernax.solvers.preconditioners import Preconditioner
+from kernax.solvers.newton import HessianRoot
 from kernax.solvers.spread import varying_share
 
 # In preconditioned coordinates the residual is about the error of the predictions, over y's spread.
 DEFAULT_TOL = 1e-3
 MAX_ITER = 1000
 # What float32's jitter and rounding may add to the objective.
-ALLOWED_BLUR = 1e-3
+ALLOWED_JITTER_PENALTY = 1e-3
 
 
 def sweep(
@@ -49,22 +49,22 @@ class Hessian(PyTree):
     """The Hessian in the preconditioner's coordinates, where it is near the identity."""
 
     basis: Basis
-    root: Root
+    root: HessianRoot
     preconditioner: Preconditioner
 
     @classmethod
-    def of(cls, basis: Basis, root: Root, fit_intercept: bool) -> "Hessian":
+    def of(cls, basis: Basis, root: HessianRoot, fit_intercept: bool) -> "Hessian":
         return cls(basis, root, _precondition(basis, root, np.array(fit_intercept, root.scale.dtype)))
 
     def __call__(self, x: Array) -> Array:
         weights, intercept = self.preconditioner.decode(x)
-        pushed, total = sweep(
+        image, total = sweep(
             self.basis,
             self.basis.coefficients(weights),
             lambda values, root: root(root.transposed(values + intercept)),
             self.root,
         )
-        return self.preconditioner.encode(weights + self.basis.overlap(weights) + pushed, total)
+        return self.preconditioner.encode(weights + self.basis.overlap(weights) + image, total)
 
     def solve(
         self,
@@ -88,7 +88,7 @@ class _Unchanged(PyTree):
 
 
 @compiled()
-def _precondition(basis: Basis, root: Root, fit_intercept: Array) -> Preconditioner:
+def _precondition(basis: Basis, root: HessianRoot, fit_intercept: Array) -> Preconditioner:
     return basis.precondition(jnp.max(root.scale**2 * (1 - root.v**2), axis=1), fit_intercept)
 
 
@@ -98,7 +98,7 @@ def solve_basis_ridge(basis: Basis, y: Array, cost: Array, settings: Settings) -
     # The intercept takes up the mean, which must not count towards the tolerance.
     mean = settings.fit_intercept * xp.sum(cost * y, 0) / xp.sum(cost, 0)
     scale = pad(xp.sqrt(cost), length)
-    hessian = Hessian.of(basis, Root(scale, 0 * scale), settings.fit_intercept)
+    hessian = Hessian.of(basis, HessianRoot(scale, 0 * scale), settings.fit_intercept)
     centred = pad(y - mean, length)
     rhs = on_host(jax.block_until_ready(_right_side(hessian, centred)))
     share = varying_share(y, cost[:, 0], settings.fit_intercept)
@@ -112,24 +112,26 @@ def solve_basis_ridge(basis: Basis, y: Array, cost: Array, settings: Settings) -
 @compiled()
 def _right_side(hessian: Hessian, y: Array) -> Array:
     nothing = jnp.zeros((hessian.basis.size, y.shape[1]), y.dtype)
-    forces = hessian.root.scale**2 * y
-    return hessian.preconditioner.encode(*sweep(hessian.basis, nothing, lambda _, own: own, forces))
+    dual_coef = hessian.root.scale**2 * y
+    return hessian.preconditioner.encode(*sweep(hessian.basis, nothing, lambda _, own: own, dual_coef))
 
 
 @compiled()
 def _assess(hessian: Hessian, y: Array, reference: Array, x: Array, tol: Array) -> Solution:
     basis, cost = hessian.basis, hessian.root.scale**2
     weights, intercept = hessian.preconditioner.decode(x)
-    coef, blur = basis.coefficients(weights), basis.blur(weights)
+    coef, jitter_penalty = basis.coefficients(weights), basis.jitter_penalty(weights)
     misfit = jnp.where(cost > 0, y - basis.matrix.product(coef) - intercept, 0)
     penalty, overlap = basis.penalty(weights)
     objective = penalty + jnp.sum(cost * misfit**2, 0) / 2
     # Sums of misfits round far less than the difference of two large sums would.
-    pushed, total = sweep(basis, 0 * coef, lambda _, own: own, cost * misfit)
-    residual = hessian.preconditioner.encode(pushed - weights - overlap, total)
+    image, total = sweep(basis, 0 * coef, lambda _, own: own, cost * misfit)
+    residual = hessian.preconditioner.encode(image - weights - overlap, total)
     gap = ratio(jnp.linalg.norm(residual, axis=0), reference).max()
     noise = rounding(basis.matrix.entry_error, coef) ** 2 * cost.sum(0) / 2
-    is_coarse = (blur + noise > ALLOWED_BLUR * objective).any() & (basis.matrix.dtype == np.float32)
+    is_coarse = (jitter_penalty + noise > ALLOWED_JITTER_PENALTY * objective).any() & (
+        basis.matrix.dtype == np.float32
+    )
     return Solution(
         coef,
         intercept,

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, on_host
-from kernax._compile import compiled
-from kernax._pytree import PyTree
+from kernax._runtime.arrays import Array, on_host
+from kernax._runtime.compiling import compiled
+from kernax._runtime.pytree import PyTree
+from kernax.linalg.cholesky import Cholesky
 from kernax.matrices.matrix import KernelMatrix
-from kernax.solvers.cholesky import Cholesky
 from kernax.solvers.driver import Settings, Solution, Status, run
 
 # A factorisation of this many variables takes a tenth of a second.

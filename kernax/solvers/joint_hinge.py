@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array, at, count_rows, namespace, on_host, pad, put, take
-from kernax._compile import compiled, is_traced
-from kernax._pytree import PyTree
+from kernax._runtime.arrays import Array, at, count_rows, namespace, on_host, pad, put, take
+from kernax._runtime.compiling import compiled, is_traced
+from kernax._runtime.pytree import PyTree
 from kernax.losses import MulticlassHinge
 from kernax.matrices.matrix import KernelMatrix, Selection, rounding
 from kernax.solvers.driver import Settings, Solution, Status, repeat, run

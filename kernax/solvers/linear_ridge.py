@@ -7,15 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import qr
 
-from kernax._arrays import Array, count_rows, namespace, on_host, pad
-from kernax._compile import compiled, is_traced
+from kernax._runtime.arrays import Array, count_rows, namespace, on_host, pad, ratio
+from kernax._runtime.compiling import compiled, is_traced
+from kernax._runtime.interruptible import interruptible
 from kernax.kernels import Linear
+from kernax.linalg.cholesky import inverse_cholesky
+from kernax.linalg.factor import PseudoInverse
 from kernax.matrices.source import Source
-from kernax.solvers.cg import ratio
-from kernax.solvers.cholesky import inverse_cholesky
 from kernax.solvers.driver import Settings, Solution
-from kernax.solvers.factor import PseudoInverse
-from kernax.solvers.interruptible import interruptible
 from kernax.solvers.ridge import DEFAULT_TOL, RidgeSystem
 
 # The normal equations are trusted while rounding changes their weakest direction by less than this share.

@@ -10,22 +10,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, count_rows, on_host, pad
-from kernax._compile import compiled
-from kernax._pytree import PyTree
+from kernax._runtime.arrays import Array, count_rows, on_host, pad, ratio
+from kernax._runtime.compiling import compiled
+from kernax._runtime.pytree import PyTree
+from kernax.linalg.cg import ConjugateGradients
+from kernax.linalg.factor import Inverse, apply, apply_transpose, shifted_inverse
+from kernax.linalg.low_rank import pivoted_cholesky
 from kernax.losses import Loss
 from kernax.matrices.matrix import KernelMatrix, rounding
-from kernax.solvers.cg import ConjugateGradients, ratio
 from kernax.solvers.driver import Settings, Solution, repeat, run
-from kernax.solvers.factor import Inverse, apply, apply_transpose, shifted_inverse
-from kernax.solvers.low_rank import pivoted_cholesky
 
 MAX_STEPS = 200
 # The preconditioner has this many unknowns, shared among the columns.
 PRECONDITIONER_SIZE = 576
 
 
-class Root(PyTree):
+class HessianRoot(PyTree):
     """S = scale·(I − vvᵀ) on each row."""
 
     scale: Array
@@ -44,7 +44,7 @@ class Root(PyTree):
 class System(PyTree):
     matrix: Any
     """A `KernelMatrix`. It is left out of a program's results, which would copy it."""
-    root: Root
+    root: HessianRoot
     constant: Array
 
     def __call__(self, x: Array) -> Array:
@@ -59,7 +59,7 @@ class LowRankInverse(PyTree):
     """Like `System`'s matrix, it is left out of a program's results."""
     lengths: Array
     """What to multiply its rows by."""
-    root: Root
+    root: HessianRoot
     inner: Inverse
 
     def __call__(self, x: Array) -> Array:
@@ -78,7 +78,7 @@ class Iterate(NamedTuple):
     n_iter: Array
 
 
-class Problem(PyTree):
+class SmoothRisk(PyTree):
     matrix: KernelMatrix
     loss: Loss
     y: Array
@@ -96,7 +96,7 @@ def solve_newton(
 ) -> Solution:
     """Stop when the duality gap is below tol² of the objective, which puts f within about tol."""
     length, tol, max_iter = count_rows(matrix.X), settings.tol, settings.max_iter or MAX_STEPS
-    problem = Problem(
+    problem = SmoothRisk(
         matrix, loss, pad(y, length), pad(cost, length)[:, None], np.array(settings.fit_intercept, y.dtype)
     )
     factor = _factor(
@@ -140,7 +140,7 @@ def _factor(matrix: KernelMatrix, cost: Array, rank: int) -> Array:
     return jnp.vstack([factor, jnp.ones_like(scale)])
 
 
-def _invert(factor: Array, root: Root, constant: Array) -> LowRankInverse:
+def _invert(factor: Array, root: HessianRoot, constant: Array) -> LowRankInverse:
     scale, v = (part.astype(factor.dtype) for part in (root.scale, root.v))
     n_columns = v.shape[1]
     separate = jax.lax.map(lambda column: (factor * column**2) @ factor.T, scale.T)
@@ -158,17 +158,17 @@ def _invert(factor: Array, root: Root, constant: Array) -> LowRankInverse:
 
 @compiled()
 def _linearize(
-    problem: Problem, factor: Array, iterate: Iterate, tol: Array
+    problem: SmoothRisk, factor: Array, iterate: Iterate, tol: Array
 ) -> tuple[Iterate, Array, Array, Array, ConjugateGradients]:
     matrix, loss, cost, coef = problem.matrix, problem.loss, problem.cost, iterate.coef
     values = matrix.product(coef) * matrix.rows.mask[:, None]
     scores, objective = values + iterate.intercept, problem.objective(coef, values, iterate.intercept)
-    forces, (curvature, v) = cost * loss.pull(problem.y, scores), loss.curvature(problem.y, scores)
-    root, shortfall = Root(jnp.sqrt(cost * jnp.maximum(curvature, 0)), v), forces - coef
-    pushed = matrix.product(shortfall)
+    dual_coef, (curvature, v) = cost * loss.pull(problem.y, scores), loss.curvature(problem.y, scores)
+    root, shortfall = HessianRoot(jnp.sqrt(cost * jnp.maximum(curvature, 0)), v), dual_coef - coef
+    image = matrix.product(shortfall)
     stiffness = jnp.sum(root.scale**2 * (1 - v**2), axis=0)
-    excess = jnp.abs(jnp.sum(shortfall * pushed)) + problem.fit_intercept * jnp.sum(
-        ratio(forces.sum(0) ** 2, stiffness)
+    excess = jnp.abs(jnp.sum(shortfall * image)) + problem.fit_intercept * jnp.sum(
+        ratio(dual_coef.sum(0) ** 2, stiffness)
     )
     gap = jnp.sqrt(jnp.where(excess == 0, 0, excess / 2 / objective))
     # Rounding in the scores adds this much to the gap, and no step can remove it.
@@ -183,7 +183,7 @@ def _linearize(
     solver = ConjugateGradients(
         System(None, root, constant), _invert(factor, root, constant), reference, 1e-3, limit, is_joint=True
     )
-    rhs = root.transposed(pushed + constant * forces.sum(0))
+    rhs = root.transposed(image + constant * dual_coef.sum(0))
     iterate = iterate._replace(
         objective=objective, gap=jnp.maximum(gap, noise), gain=jnp.where(is_over, 0, iterate.gain)
     )
@@ -192,7 +192,7 @@ def _linearize(
 
 @compiled()
 def _line_search(
-    problem: Problem, iterate: Iterate, values: Array, shortfall: Array, system: System, x: Array
+    problem: SmoothRisk, iterate: Iterate, values: Array, shortfall: Array, system: System, x: Array
 ) -> Iterate:
     change = shortfall - system.root(x)
     moves = (change, problem.matrix.product(change), system.constant * (iterate.coef + change).sum(0))

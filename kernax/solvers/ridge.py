@@ -11,18 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, bucket, count_rows, namespace, on_host, pad
-from kernax._compile import compiled, is_traced
-from kernax._pytree import PyTree
+from kernax._runtime.arrays import Array, bucket, count_rows, namespace, on_host, pad, ratio
+from kernax._runtime.compiling import compiled, is_traced
+from kernax._runtime.pytree import PyTree
+from kernax.linalg.cg import ConjugateGradients
+from kernax.linalg.cholesky import Cholesky
+from kernax.linalg.factor import Inverse, PseudoInverse, apply, apply_transpose, shifted_inverse
+from kernax.linalg.low_rank import pivoted_cholesky
 from kernax.matrices.matrix import KernelMatrix, rounding
 from kernax.matrices.products import product
 from kernax.matrices.source import Source
 from kernax.matrices.stored import store, stored_bytes
-from kernax.solvers.cg import ConjugateGradients, ratio
-from kernax.solvers.cholesky import Cholesky
 from kernax.solvers.driver import Progress, Settings, Solution, run
-from kernax.solvers.factor import Inverse, PseudoInverse, apply, apply_transpose, shifted_inverse
-from kernax.solvers.low_rank import pivoted_cholesky
 from kernax.solvers.spread import varying_share
 
 # Up to here, factoring the whole matrix is as quick as iterating.

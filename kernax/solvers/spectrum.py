@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array, chunks, on_host, pad
-from kernax._compile import compiled
-from kernax.solvers.interruptible import interruptible
+from kernax._runtime.arrays import Array, chunks, on_host, pad
+from kernax._runtime.compiling import compiled
+from kernax._runtime.interruptible import interruptible
 from kernax.solvers.linear_ridge import whiten_design
 
 # The choice among alphas needs few digits, so its products are in float32 where that is this accurate.

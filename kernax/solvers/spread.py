@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernax._arrays import Array, namespace, take
+from kernax._runtime.arrays import Array, namespace, take
 
 # Solvers see the rows shuffled, and the median of this many is close enough to that of all.
 SAMPLE_ROWS = 256

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kernax._arrays import Array, bucket, take
+from kernax._runtime.arrays import Array, bucket, take
+from kernax._runtime.machine import require_memory
+from kernax.bases.basis import AllRows, Basis, Centers, Features
+from kernax.bases.nystrom import is_definite
 from kernax.matrices.matrix import KernelMatrix
-from kernax.matrices.memory import require_memory
 from kernax.matrices.source import Source
 from kernax.matrices.stored import store
-from kernax.solvers.bases import AllRows, Basis, Centers, Features
 from kernax.solvers.driver import Settings, Solution, in_rising_precision
-from kernax.solvers.nystrom import is_definite
 from kernax.training.centers import block_length, order_in_blocks, preconditioner_bytes
 from kernax.training.task import Task
 

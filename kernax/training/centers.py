@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
-from kernax._arrays import Array, namespace, on_host, take
-from kernax._hardware import Hardware
+from kernax._runtime.arrays import Array, namespace, on_host, take
+from kernax._runtime.hardware import Hardware
 from kernax.matrices.source import Source, center_length
 from kernax.training.task import Task
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from kernax._arrays import Array, bucket, chunks, on_host, pad, take
-from kernax._compile import compiled
+from kernax._runtime.arrays import Array, bucket, chunks, on_host, pad, take
+from kernax._runtime.compiling import compiled
+from kernax.bases.nystrom import is_definite
 from kernax.kernels import Linear
 from kernax.losses import Loss, MulticlassHinge, PiecewiseQuadratic, Squared
 from kernax.matrices.matrix import KernelMatrix
 from kernax.solvers.driver import Settings, Solution
-from kernax.solvers.nystrom import is_definite
 from kernax.solvers.spread import masked_median, robust_spread
 from kernax.training.centers import block_length, draw_fairly, preconditioner_bytes
 from kernax.training.solve import finish_exactly, has_exact_solver, solve

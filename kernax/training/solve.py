@@ -5,17 +5,17 @@ import dataclasses
 import numpy as np
 import optax
 
-from kernax._arrays import Array, bucket, namespace, on_host, take
-from kernax._hardware import Hardware
+from kernax._runtime.arrays import Array, bucket, namespace, on_host, take
+from kernax._runtime.hardware import Hardware
+from kernax._runtime.machine import require_memory
+from kernax.bases.basis import Basis
+from kernax.bases.nystrom import is_definite, nystrom_features
 from kernax.kernels import Linear
 from kernax.losses import Logistic, MulticlassHinge, PiecewiseQuadratic, Softmax, Squared
-from kernax.matrices.memory import require_memory
 from kernax.matrices.source import Source
 from kernax.solvers import exact, hessian, ridge
-from kernax.solvers.bases import Basis
 from kernax.solvers.driver import Settings, Solution
 from kernax.solvers.linear_ridge import Features, solve_linear_ridge
-from kernax.solvers.nystrom import is_definite, nystrom_features
 from kernax.solvers.sgd import rounds
 from kernax.training.basis import on_basis
 from kernax.training.centers import preconditioner_bytes

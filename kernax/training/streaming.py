@@ -6,11 +6,11 @@ import math
 import numpy as np
 import optax
 
-from kernax._arrays import bucket
-from kernax._hardware import Hardware
-from kernax.matrices.memory import is_large_file
+from kernax._runtime.arrays import bucket
+from kernax._runtime.hardware import Hardware
+from kernax._runtime.machine import is_large_file
+from kernax.bases.basis import Basis
 from kernax.matrices.source import BYTES_PER_ROW
-from kernax.solvers.bases import Basis
 from kernax.solvers.driver import Settings, Solution
 from kernax.solvers.sgd import rounds
 from kernax.solvers.sgd.chunks import Chunk, StreamedRows

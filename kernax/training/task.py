@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernax._arrays import Array
+from kernax._runtime.arrays import Array
 from kernax.kernels import Linear
 from kernax.losses import JointLoss, Loss
 from kernax.matrices.source import Source

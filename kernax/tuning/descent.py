@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import optax
 
-from kernax._arrays import on_host
+from kernax._runtime.arrays import on_host
 from kernax.solvers.driver import Progress, Status
 from kernax.tuning.settings import Point, Space
 from kernax.tuning.validation import Fold

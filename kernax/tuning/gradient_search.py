@@ -14,12 +14,12 @@ from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from kernax._checks import muted
-from kernax._hardware import choose_hardware, using
-from kernax.estimators.batch import Batch
+from kernax._runtime.checks import muted
+from kernax._runtime.hardware import choose_hardware, using
 from kernax.estimators.frames import in_feature_order
 from kernax.estimators.kernel_ridge import KernelRidge
 from kernax.estimators.protocol import COUNT
+from kernax.estimators.sample import Sample
 from kernax.estimators.svc import SVC
 from kernax.estimators.targets import read_labels, read_values
 from kernax.solvers.driver import Progress
@@ -171,7 +171,7 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
             "Use stratified folds, or gather more rows of the rare classes."
         )
 
-    def _space(self, rows: SearchRows, whole: Batch, splits: list[Split]) -> Space:
+    def _space(self, rows: SearchRows, whole: Sample, splits: list[Split]) -> Space:
         last, names = clone(rows.last), rows.column_names()
         for name in last.get_params().keys() & {"centers", "gamma"}:  # the trials see plain arrays
             last.set_params(**{name: in_feature_order(name, getattr(last, name), names)})

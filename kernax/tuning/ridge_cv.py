@@ -6,16 +6,16 @@ import jax
 import numpy as np
 from sklearn.utils import indexable
 
-from kernax._arrays import on_host, take
-from kernax._checks import require
-from kernax._hardware import DeviceChoice
+from kernax._runtime.arrays import FLOAT64, on_host, take
+from kernax._runtime.checks import require
+from kernax._runtime.hardware import DeviceChoice
+from kernax._runtime.machine import require_memory
 from kernax.estimators.base import KernelEstimator
 from kernax.estimators.frames import as_attribute
 from kernax.estimators.kernel_ridge import KernelRidge
 from kernax.estimators.targets import read_values
-from kernax.matrices.memory import require_memory
 from kernax.matrices.products import whole_block
-from kernax.matrices.source import FLOAT64, Source
+from kernax.matrices.source import Source
 from kernax.solvers.driver import Settings, Status
 from kernax.solvers.linear_ridge import Features, ridge_features, solve_linear_ridge
 from kernax.solvers.spectrum import LinearSpectrum, Spectrum

@@ -10,10 +10,10 @@ from sklearn.utils import _safe_indexing, check_array
 from sklearn.utils.metadata_routing import process_routing
 from sklearn.utils.validation import _check_method_params, _check_sample_weight
 
-from kernax.estimators.batch import Batch
+from kernax._runtime.machine import budget_in_bytes, require_memory
 from kernax.estimators.frames import feature_labels
+from kernax.estimators.sample import Sample
 from kernax.estimators.targets import encode_labels
-from kernax.matrices.memory import budget_in_bytes, require_memory
 from kernax.matrices.sparse import dense
 
 
@@ -56,14 +56,14 @@ class SearchRows:
             _, self.targets, _, factors = encode_labels(y, self.weights, self.last.class_weight)
             self.costs = self.weights * factors
 
-    def batches(self, train: np.ndarray, *others: np.ndarray) -> list[Batch]:
+    def batches(self, train: np.ndarray, *others: np.ndarray) -> list[Sample]:
         """The rows at each of these positions. The earlier steps learn only from those in `train`."""
         parts = [_safe_indexing(self.X, index) for index in (train, *others)]
         if self._steps is not None:
             steps, first = self._fit_steps(train)
             parts = [first, *map(steps.transform, parts[1:])]
         return [
-            Batch(self._as_dense(part), self.targets[index], self.costs[index])
+            Sample(self._as_dense(part), self.targets[index], self.costs[index])
             for part, index in zip(parts, (train, *others), strict=True)
         ]
 

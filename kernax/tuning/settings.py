@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from sklearn.base import is_classifier
 
-from kernax._arrays import Array, on_host
+from kernax._runtime.arrays import Array, on_host
 from kernax.estimators.classifier import KernelClassifier
 from kernax.estimators.kernel_ridge import KernelRidge
 from kernax.estimators.named_kernels import named_kernel

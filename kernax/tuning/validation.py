@@ -10,15 +10,15 @@ from jax import lax
 from sklearn.base import clone, is_classifier
 from sklearn.metrics import r2_score
 
-from kernax._arrays import Array, bucket, on_host, pad
-from kernax._compile import compiled
-from kernax.estimators.batch import Batch
+from kernax._runtime.arrays import Array, bucket, on_host, pad
+from kernax._runtime.compiling import compiled
+from kernax._runtime.machine import budget_in_bytes, require_memory
+from kernax.estimators.sample import Sample
 from kernax.estimators.svc import SVC
 from kernax.fitting import fit
 from kernax.kernels import Kernel
 from kernax.losses import EpsilonInsensitive, JointLoss, Loss, Squared
 from kernax.matrices.buffers import find_origin
-from kernax.matrices.memory import budget_in_bytes, require_memory
 from kernax.model import Model
 from kernax.tuning.settings import Point, Space
 
@@ -54,7 +54,7 @@ def row_losses(loss: Loss, y: Array, scores: Array, weights: Array) -> Array:
 class Fold:
     """One split. Its gradients come from `kernax.fit`, and everything else from the estimator itself."""
 
-    def __init__(self, space: Space, train: Batch, held_out: Batch) -> None:
+    def __init__(self, space: Space, train: Sample, held_out: Sample) -> None:
         self.space, self.train, self.held_out = space, train, held_out
         self._last: dict[Any, Model] = {}
 
@@ -87,7 +87,7 @@ class Fold:
         parts = (rows._replace(y=self.space.targets(rows.y)) for rows in (self.train, self.held_out))
         return self._gradient(point, None, *parts)
 
-    def _gradient(self, point: Point, name: Any, train: Batch, held_out: Batch) -> tuple[float, Point]:
+    def _gradient(self, point: Point, name: Any, train: Sample, held_out: Sample) -> tuple[float, Point]:
         """Each fit starts from the last of the same `name`."""
 
         def total(point: Point) -> tuple[Array, Model]:
@@ -116,7 +116,7 @@ class Fold:
 class PairwiseFold(Fold):
     """One against one. A gradient looks at a few pairs of classes, drawn by how much they are confused."""
 
-    def __init__(self, space: Space, train: Batch, held_out: Batch) -> None:
+    def __init__(self, space: Space, train: Sample, held_out: Sample) -> None:
         super().__init__(space, train, held_out)
         self._pairs = list(itertools.combinations(np.unique(train.y[train.weights > 0]), 2))
         self._random = np.random.default_rng([space.seed, len(train.y)])
@@ -151,7 +151,7 @@ class PairwiseFold(Fold):
             pair = pairs[number]
             chosen = (rows.select(np.isin(rows.y, pair)) for rows in (self.train, self.held_out))
             signed = (rows._replace(y=np.where(rows.y == pair[1], 1.0, -1.0)) for rows in chosen)
-            result = self._gradient(point, pair, *map(Batch.padded, signed, self._lengths))
+            result = self._gradient(point, pair, *map(Sample.padded, signed, self._lengths))
             self.space.confusion[pair] = (self.space.confusion.get(pair, result[0]) + result[0]) / 2
             results.append(jax.tree.map(lambda leaf, chance=chances[number]: leaf / chance, result))
         return jax.tree.map(lambda *leaves: sum(leaves), *results)
@@ -160,7 +160,7 @@ class PairwiseFold(Fold):
 class LeaveOneOut(Fold):
     """Ridge, with each held-out row left out of `train` in turn, in closed form."""
 
-    def __init__(self, space: Space, rows: Batch, held_out: np.ndarray) -> None:
+    def __init__(self, space: Space, rows: Sample, held_out: np.ndarray) -> None:
         origin = find_origin(space.kernel, rows.X)
         super().__init__(
             space, rows._replace(X=rows.X if origin is None else rows.X - origin), rows.select(held_out)

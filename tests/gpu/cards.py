@@ -12,7 +12,7 @@ import jax
 import nvidia
 from jax.experimental import topologies
 
-from kernax._hardware import Hardware
+from kernax._runtime.hardware import Hardware
 
 # Mosaic GPU takes the first ptxas on the PATH.
 TOOLS = Path(nvidia.__path__[0], "cu13", "bin")

@@ -5,7 +5,7 @@ import warnings
 import jax
 import pytest
 
-from kernax._hardware import HOPPER, Hardware
+from kernax._runtime.hardware import HOPPER, Hardware
 
 
 def pytest_addoption(parser):

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from cards import trace_for
 
-from kernax._hardware import using
-from kernax._programs import Program, program_for
+from kernax._runtime.hardware import using
+from kernax._runtime.programs import Program, program_for
 
 # A program with no array this large is simply run.
 LARGE = 2**18
@@ -26,7 +26,7 @@ def posing_as(card, is_fused):
     """kernax makes the choices that it would on `card`, and takes its fused kernels to be sound."""
     with (
         using(card.hardware(is_fused)),
-        mock.patch("kernax.matrices.memory._device_memory", lambda: card.pool),
+        mock.patch("kernax._runtime.machine._device_memory", lambda: card.pool),
         mock.patch("kernax.fused.launch.is_interpreted", lambda _: False),
         mock.patch("kernax.fused.strips.is_interpreted", lambda _: False),
         mock.patch("kernax.fused.matvec._is_sound", lambda *_: True),
@@ -58,7 +58,7 @@ def programs_of(action, card):
         return array if isinstance(array, np.ndarray) and not any(array.strides) else put(array, *where)
 
     with (
-        mock.patch("kernax._compile.program_for", stand_in),
+        mock.patch("kernax._runtime.compiling.program_for", stand_in),
         mock.patch("jax.device_put", put),
         contextlib.suppress(EnoughSeen),
     ):

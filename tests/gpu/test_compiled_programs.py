@@ -11,8 +11,8 @@ from faults import idle_waits, loose_products
 
 import kernax
 from kernax import KernelClassifier, KernelRegressor, KernelRidge, kernels, losses
-from kernax._hardware import AMPERE, HOPPER
-from kernax.matrices.memory import budget_in_bytes
+from kernax._runtime.hardware import AMPERE, HOPPER
+from kernax._runtime.machine import budget_in_bytes
 
 MNIST, COVTYPE = (60000, 784, 10), (464809, 54, 2)
 # An estimator, with its rows, features and classes.

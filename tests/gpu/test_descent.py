@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from samples import working_set
 
-from kernax._hardware import using
+from kernax._runtime.hardware import using
 from kernax.solvers.dual.descent import descend
 from kernax.solvers.dual.working_set import solve_working_set
 

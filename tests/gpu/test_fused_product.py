@@ -10,7 +10,7 @@ from samples import PRODUCTS, kernel_of
 from scipy.spatial.distance import cdist
 
 import kernax
-from kernax._hardware import HOPPER, using
+from kernax._runtime.hardware import HOPPER, using
 from kernax.fused import matvec
 from kernax.fused.launch import is_interpreted
 from kernax.fused.matvec import fused_matvec

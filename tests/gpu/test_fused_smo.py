@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from samples import working_set
 
-from kernax._hardware import using
+from kernax._runtime.hardware import using
 from kernax.fused.launch import is_interpreted
 from kernax.solvers.dual import working_set as choice
 from kernax.solvers.dual.smo import smo

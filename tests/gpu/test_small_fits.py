@@ -10,7 +10,7 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.pipeline import make_pipeline
 
 import kernax
-from kernax._hardware import Hardware, using
+from kernax._runtime.hardware import Hardware, using
 
 # A whole fit is too slow to interpret.
 WAYS = ["plain", "fused"] if Hardware.of(None).is_gpu else ["plain"]

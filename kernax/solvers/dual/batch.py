@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array, namespace
-from kernax._pytree import PyTree
+from kernax._runtime.arrays import Array, namespace
+from kernax._runtime.pytree import PyTree
 from kernax.matrices.lanes import select
 from kernax.solvers.driver import Status
 from kernax.solvers.dual.decomposition import Decomposition, DualState

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array, count_rows, namespace, take
-from kernax._pytree import PyTree, static
+from kernax._runtime.arrays import Array, count_rows, namespace, take
+from kernax._runtime.pytree import PyTree, static
 from kernax.matrices.lanes import in_any_lane, select
 from kernax.matrices.matrix import KernelMatrix, Selection, rounding
 from kernax.solvers.driver import Status

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array
+from kernax._runtime.arrays import Array, ratio
 from kernax.matrices.lanes import select
-from kernax.solvers.cg import ratio
 from kernax.solvers.dual.problem import Extremes, Variables, of_group
 
 STEPS_BETWEEN_CHECKS = 16

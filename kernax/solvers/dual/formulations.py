@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernax._arrays import Array, namespace
+from kernax._runtime.arrays import Array, namespace
 from kernax.losses import PiecewiseQuadratic
 from kernax.solvers.dual.problem import Problem, Variables
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kernax._arrays import Array, at, put
-from kernax._hardware import Hardware
+from kernax._runtime.arrays import Array, at, put
+from kernax._runtime.hardware import Hardware
 from kernax.fused.launch import WARPGROUP
 from kernax.solvers.dual.problem import Extremes, Variables, by_group, of_group
 

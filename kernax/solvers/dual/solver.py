@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, bucket, namespace, on_host, pad, take
+from kernax._runtime.arrays import Array, bucket, namespace, on_host, pad, take
 from kernax.matrices.cache import NoCache, prepare_for_reuse
 from kernax.matrices.host import HostKernel
 from kernax.matrices.matrix import KernelMatrix

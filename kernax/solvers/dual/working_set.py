@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array
-from kernax._hardware import Hardware
+from kernax._runtime.arrays import Array
+from kernax._runtime.hardware import Hardware
 from kernax.fused.launch import passes_trial
 from kernax.solvers.dual.descent import descend
 from kernax.solvers.dual.problem import Variables

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from kernax._arrays import Array
-from kernax._pytree import PyTree
+from kernax._runtime.arrays import Array, ratio
+from kernax._runtime.pytree import PyTree
+from kernax.bases.basis import Basis
 from kernax.losses.base import JointLoss, Loss, Tangent, bisect
 from kernax.matrices.matrix import rounding
-from kernax.solvers.bases import Basis
-from kernax.solvers.cg import ratio
 
 
 class Function(NamedTuple):
@@ -96,7 +95,8 @@ class Risk(PyTree):
         error = rounding(basis.matrix.entry_error, basis.coefficients(function.weights))
         error += jnp.finfo(scores.dtype).eps * jnp.abs(function.intercept)
         imprecision = pool(
-            basis.avoidable_blur(function.weights) + error * jnp.linalg.norm(self.cost * pull, axis=0)
+            basis.avoidable_jitter_penalty(function.weights)
+            + error * jnp.linalg.norm(self.cost * pull, axis=0)
         )
 
         gap = jnp.maximum(slack + imbalance + imprecision, 0)

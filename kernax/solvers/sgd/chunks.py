@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from kernax._arrays import Array, bucket, pad
-from kernax._hardware import Hardware, using
+from kernax._runtime.arrays import Array, bucket, pad
+from kernax._runtime.hardware import Hardware, using
 from kernax.matrices.buffers import build_matrix
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.source import Source

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 import optax
 
-from kernax._arrays import Array, on_host, pad
+from kernax._runtime.arrays import Array, on_host, pad
+from kernax.bases.basis import Basis
 from kernax.losses.base import Loss, Tangent
-from kernax.solvers.bases import Basis
 from kernax.solvers.driver import Settings, Solution, Status, drive
 from kernax.solvers.sgd.certificate import Function
 from kernax.solvers.sgd.chunks import Reader, StreamedRows
@@ -105,8 +105,8 @@ class _Round:
         cost = on_host(chunk.cost)
         usual = np.minimum(survey.losses, cost * on_host(self.learner.outlying_loss))
         sums = _Sums(survey.losses.sum(0), usual.sum(0), Plane((cost * tangents.offset).sum(0), total))
-        forces = cost[:, 0] * np.abs(tangents.pull).sum(1)
-        state.importance[:, start:stop] = np.stack([survey.leverages, forces])[:, : stop - start]
+        dual_sizes = cost[:, 0] * np.abs(tangents.pull).sum(1)
+        state.importance[:, start:stop] = np.stack([survey.leverages, dual_sizes])[:, : stop - start]
         own = slice(*np.searchsorted(self.positions, [start, stop]))
         for kept, new in zip(state.tangents, tangents, strict=True):
             kept[own] = blend(kept[own], new[self.positions[own] - start], self._share(epoch))
@@ -173,10 +173,10 @@ class _Round:
         positions, stands_for = priority_sample(importance, rows.sample_size, np.random.default_rng(epoch))
         sample = rows.sample(positions, stands_for)
         odds = pad(importance[positions] * stands_for, len(sample.y)).astype(float)
-        bends = on_host(self.learner.bends(state.learning, sample))
+        curvatures = on_host(self.learner.curvatures(state.learning, sample))
         learning = state.learning._replace(current=state.learning.average)
         learner, learning = self.learner.preconditioned(
-            learning, sample, on_host(sample.cost)[:, 0] * bends, odds * np.maximum(bends, 1)
+            learning, sample, on_host(sample.cost)[:, 0] * curvatures, odds * np.maximum(curvatures, 1)
         )
         epochs = range(epoch, max(2 * epoch, FIRST_ROUND))
         solver = dataclasses.replace(self, learner=learner, positions=positions, odds=odds, epochs=epochs)

@@ -11,12 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, on_host
-from kernax._compile import compiled
-from kernax._pytree import PyTree
+from kernax._runtime.arrays import Array, on_host, ratio
+from kernax._runtime.compiling import compiled
+from kernax._runtime.pytree import PyTree
+from kernax.bases.preconditioners import Preconditioner
 from kernax.losses.base import JointLoss, Tangent
-from kernax.solvers.cg import ratio
-from kernax.solvers.preconditioners import Preconditioner
 from kernax.solvers.sgd.certificate import Function
 from kernax.solvers.sgd.chunks import Chunk
 from kernax.solvers.sgd.rounds import LEAST_STIFFNESS
@@ -103,13 +102,17 @@ class _Balancing(PyTree):
         """The curvature of each row's smoothed loss, and the first state."""
         learner, (_, y, _) = self.learner, self.sample
         along = y if isinstance(learner.loss, JointLoss) else 1
-        reach = learner.typical_residual / 100
-        bends = jnp.abs(self._moved(scores - reach * along).pull - self._moved(scores + reach * along).pull)
-        bends = learner.loss.pool(bends * along) / (2 * reach)
-        bends = jnp.mean(bends + LEAST_STIFFNESS * jnp.maximum(bends.mean(0), learner.level / 8), axis=1)
+        radius = learner.typical_residual / 100
+        curvatures = jnp.abs(
+            self._moved(scores - radius * along).pull - self._moved(scores + radius * along).pull
+        )
+        curvatures = learner.loss.pool(curvatures * along) / (2 * radius)
+        curvatures = jnp.mean(
+            curvatures + LEAST_STIFFNESS * jnp.maximum(curvatures.mean(0), learner.level / 8), axis=1
+        )
         bound = bound_from(learner, self.plane, function)
         zeros = jnp.zeros_like(learner.preconditioner.encode(*function))
-        return bends, _Search(function, scores, bound, zeros, zeros, jnp.ones_like(bound.lower))
+        return curvatures, _Search(function, scores, bound, zeros, zeros, jnp.ones_like(bound.lower))
 
     @compiled()
     def step(self, preconditioner: Preconditioner, search: _Search) -> _Search:
@@ -153,7 +156,7 @@ def tightened(
     function: Function,
     wanted: Array,
 ) -> Array:
-    """A higher bound, sought near `function` until it is as high as `wanted` or that is out of reach.
+    """A higher bound, sought near `function` until it is as high as `wanted` or that is out of radius.
 
     `tangents` are the sample's part of the plane, and a preconditioner draws from the sample by `odds`.
     """
@@ -161,10 +164,10 @@ def tightened(
     lower, (attainable, scores) = np.full_like(wanted, -np.inf), balancing.attainable(function)
     if np.any(on_host(attainable) < wanted):
         return lower
-    bends, search = balancing.start(function, scores)
-    basis, bends = learner.basis.replace(matrix=sample.matrix), on_host(bends)
+    curvatures, search = balancing.start(function, scores)
+    basis, curvatures = learner.basis.replace(matrix=sample.matrix), on_host(curvatures)
     preconditioner = precondition(
-        basis, on_host(sample.cost)[:, 0] * bends, learner.fit_intercept, odds * bends
+        basis, on_host(sample.cost)[:, 0] * curvatures, learner.fit_intercept, odds * curvatures
     )
     for count in range(MAX_ITERATIONS):
         search = balancing.step(preconditioner, search)

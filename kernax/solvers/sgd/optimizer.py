@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from kernax._arrays import Array
-from kernax._compile import compiled
-from kernax._pytree import PyTree, static
+from kernax._runtime.arrays import Array
+from kernax._runtime.compiling import compiled
+from kernax._runtime.pytree import PyTree, static
 from kernax.solvers.sgd.certificate import Function
 
 

@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from kernax._arrays import Array, count_rows, on_host, pad, tile_length
-from kernax._compile import compiled
+from kernax._runtime.arrays import Array, count_rows, on_host, pad, ratio, tile_length
+from kernax._runtime.compiling import compiled
+from kernax.bases.basis import Basis
 from kernax.losses.base import JointLoss, Loss, Tangent
-from kernax.solvers.bases import Basis
-from kernax.solvers.cg import ratio
 from kernax.solvers.driver import Settings, Solution, Status, repeat, run
 from kernax.solvers.sgd.certificate import Answer, Function, Memory, Risk, measure_risk
 from kernax.solvers.sgd.optimizer import Optimizer
@@ -37,9 +36,9 @@ MIN_BATCHES = 36
 
 class Search(NamedTuple):
     state: SGDState
-    reach: Array
+    radius: Array
     """For each problem, how far the scores are expected to move in a round."""
-    forces: Array
+    dual_sizes: Array
     """Each row's cost times its pull, at the start."""
 
 
@@ -87,10 +86,10 @@ def batch_length(basis: Basis) -> int:
 def _start(
     basis: Basis, loss: Loss, y: Array, cost: Array, fit_intercept: Array, init: tuple[Function, Array] | None
 ) -> tuple[Risk, Search]:
-    risk, constant, forces = measure_risk(basis, loss, y, cost, fit_intercept)
+    risk, constant, dual_sizes = measure_risk(basis, loss, y, cost, fit_intercept)
     y, pull = risk.y, risk.typical_pull
     nothing = Function(jnp.zeros((basis.size, y.shape[1]), y.dtype), jnp.zeros_like(constant))
-    empty = Memory(Tangent(jnp.zeros_like(y), jnp.zeros_like(forces)), nothing)
+    empty = Memory(Tangent(jnp.zeros_like(y), jnp.zeros_like(dual_sizes)), nothing)
     function, memory = nothing._replace(intercept=constant), empty
     if init is not None:
         (coef, intercept), dual = init
@@ -112,7 +111,7 @@ def _start(
         is_finished=jnp.bool_(False),
         status=Status.initial(y.dtype),
     )
-    return risk.replace(basis=None), Search(state, risk.typical_residual, forces)
+    return risk.replace(basis=None), Search(state, risk.typical_residual, dual_sizes)
 
 
 @compiled("optimizer")
@@ -125,7 +124,7 @@ def _next_round(
     optimizer: optax.GradientTransformation | None,
 ) -> tuple[Round, Search]:
     state, epoch = search.state, search.state.status.n_iter
-    shape, level, reach = _curvatures(risk, search)
+    shape, level, radius = _curvatures(risk, search)
     shared_level = jnp.exp(jnp.mean(jnp.log(level)))
     stiffness = PRIMAL_STEP * shared_level * shape * risk.cost[:, 0]
     preconditioner = risk.basis.precondition(stiffness, risk.fit_intercept)
@@ -153,14 +152,14 @@ def _next_round(
     )
     primal_step, dual_step = jnp.minimum(solver.primal_step / damping, 1), solver.dual_step / damping
     solver = solver.replace(risk=None, primal_step=primal_step, dual_step=dual_step)
-    return solver, search._replace(state=state, reach=reach)
+    return solver, search._replace(state=state, radius=radius)
 
 
-def bends_within(loss: Loss, y: Array, scores: Array, reach: Array) -> Array:
-    """For each row and problem, how much the pull changes within `reach` of the scores, over `reach`."""
+def secant_curvature(loss: Loss, y: Array, scores: Array, radius: Array) -> Array:
+    """For each row and problem, how much the pull changes within `radius` of the scores, over `radius`."""
     along = y if isinstance(loss, JointLoss) else 1
-    below, above = (loss.pull(y, scores + sign * reach * along) for sign in (-1, 1))
-    return loss.pool(jnp.abs(below - above) * along) / reach
+    below, above = (loss.pull(y, scores + sign * radius * along) for sign in (-1, 1))
+    return loss.pool(jnp.abs(below - above) * along) / radius
 
 
 def _curvatures(risk: Risk, search: Search) -> tuple[Array, Array, Array]:
@@ -171,20 +170,22 @@ def _curvatures(risk: Risk, search: Search) -> tuple[Array, Array, Array]:
     loss, state, is_first = risk.loss, search.state, search.state.status.n_iter == 0
     along = risk.y if isinstance(loss, JointLoss) else 1
 
-    weight = risk.cost * bends_within(loss, risk.y, state.scores, search.reach)
+    weight = risk.cost * secant_curvature(loss, risk.y, state.scores, search.radius)
     drift = jnp.sqrt(ratio(jnp.sum(weight * loss.pool(state.drift**2 * along), 0), weight.sum(0)))
-    reach = jnp.clip(jnp.where(drift > 0, 3 * drift, jnp.inf), search.reach / 8, search.reach * 4)
-    reach = jnp.clip(reach, 1e-6 * risk.typical_residual, 30 * risk.typical_residual)
-    reach = jnp.where(is_first, risk.typical_residual / 3.5, reach)
+    radius = jnp.clip(jnp.where(drift > 0, 3 * drift, jnp.inf), search.radius / 8, search.radius * 4)
+    radius = jnp.clip(radius, 1e-6 * risk.typical_residual, 30 * risk.typical_residual)
+    radius = jnp.where(is_first, risk.typical_residual / 3.5, radius)
 
-    bends = bends_within(loss, risk.y, state.scores, reach) * (risk.cost > 0)
-    bends = jnp.where(is_first, risk.typical_pull / reach, bends)
-    level = jnp.where(bends.max(0) > 0, bends.max(0), risk.typical_pull / reach)
-    # A row whose cost dwarfs the forces in play uses a sliver of its pull, and would be far too stiff.
-    forces = jnp.where(is_first, search.forces, risk.cost * loss.pool(jnp.abs(state.memory.tangents.pull)))
-    largest_force = 3 * ratio(jnp.sum(forces**2, 0), forces.sum(0))
-    in_use = jnp.where(largest_force > 0, jnp.minimum(largest_force / (risk.cost * level * reach), 1), 1)
-    return jnp.max(jnp.maximum(bends / level, LEAST_STIFFNESS) * in_use, axis=1), level, reach
+    curvatures = secant_curvature(loss, risk.y, state.scores, radius) * (risk.cost > 0)
+    curvatures = jnp.where(is_first, risk.typical_pull / radius, curvatures)
+    level = jnp.where(curvatures.max(0) > 0, curvatures.max(0), risk.typical_pull / radius)
+    # A row whose cost dwarfs the dual_sizes in play uses a sliver of its pull, and would be far too stiff.
+    dual_sizes = jnp.where(
+        is_first, search.dual_sizes, risk.cost * loss.pool(jnp.abs(state.memory.tangents.pull))
+    )
+    largest_dual = 3 * ratio(jnp.sum(dual_sizes**2, 0), dual_sizes.sum(0))
+    in_use = jnp.where(largest_dual > 0, jnp.minimum(largest_dual / (risk.cost * level * radius), 1), 1)
+    return jnp.max(jnp.maximum(curvatures / level, LEAST_STIFFNESS) * in_use, axis=1), level, radius
 
 
 @compiled()

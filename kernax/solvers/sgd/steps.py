@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array, fixed_noise
-from kernax._pytree import PyTree, static
+from kernax._runtime.arrays import Array, fixed_noise, ratio
+from kernax._runtime.pytree import PyTree, static
+from kernax.bases.preconditioners import Preconditioner
 from kernax.losses.base import Tangent
-from kernax.solvers.cg import ratio
 from kernax.solvers.driver import Status
-from kernax.solvers.preconditioners import Preconditioner
 from kernax.solvers.sgd.certificate import Answer, Candidate, Function, Memory, Risk
 from kernax.solvers.sgd.optimizer import Optimizer
 

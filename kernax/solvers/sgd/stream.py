@@ -15,19 +15,18 @@ import numpy as np
 import optax
 from jax import lax
 
-from kernax._arrays import Array, on_host, pad, tile_length
-from kernax._compile import compiled
-from kernax._pytree import PyTree
+from kernax._runtime.arrays import Array, on_host, pad, ratio, tile_length
+from kernax._runtime.compiling import compiled
+from kernax._runtime.pytree import PyTree
+from kernax.bases.basis import Basis
+from kernax.bases.preconditioners import Preconditioner
 from kernax.losses.base import Loss, Tangent
 from kernax.matrices.matrix import rounding
-from kernax.solvers.bases import Basis
-from kernax.solvers.cg import ratio
 from kernax.solvers.driver import Solution
-from kernax.solvers.preconditioners import Preconditioner
 from kernax.solvers.sgd.certificate import Function, measure_risk
 from kernax.solvers.sgd.chunks import Chunk
 from kernax.solvers.sgd.optimizer import Optimizer
-from kernax.solvers.sgd.rounds import LEAST_STIFFNESS, bends_within
+from kernax.solvers.sgd.rounds import LEAST_STIFFNESS, secant_curvature
 from kernax.solvers.sgd.steps import FORGETTING, blend
 
 BATCH = 2304
@@ -141,13 +140,13 @@ class Learner(PyTree):
         return self._survey(chunk.matrix.rows.index, chunk.y, chunk.cost, values + function.intercept, probed)
 
     @compiled()
-    def bends(self, state: Learning, chunk: Chunk) -> Array:
-        """How much each row's loss bends near the average's scores, with the problems counted alike."""
+    def curvatures(self, state: Learning, chunk: Chunk) -> Array:
+        """How much each row's loss curvatures near the average's scores, with the problems counted alike."""
         coef, moments = self.basis.coefficients(state.average.weights), state.moments
         scores = chunk.matrix.product(coef) + state.average.intercept
-        bends = bends_within(self.loss, chunk.y, scores, ratio(moments.loss, moments.pull))
-        bends = ratio(bends, jnp.sum(chunk.cost * bends, axis=0) / chunk.cost.sum())
-        return jnp.mean(bends, axis=1) + LEAST_STIFFNESS
+        curvatures = secant_curvature(self.loss, chunk.y, scores, ratio(moments.loss, moments.pull))
+        curvatures = ratio(curvatures, jnp.sum(chunk.cost * curvatures, axis=0) / chunk.cost.sum())
+        return jnp.mean(curvatures, axis=1) + LEAST_STIFFNESS
 
     @compiled()
     def learn(
@@ -184,10 +183,10 @@ class Learner(PyTree):
                 rows, y, cost = own
                 values, old_values, probed = jnp.split(products, [n_columns, 2 * n_columns], axis=1)
                 scores = values + current.intercept
-                give = step * stands_for * cost * preconditioner.leverage(rows, probed)[:, None]
+                compliance = step * stands_for * cost * preconditioner.leverage(rows, probed)[:, None]
                 losses = loss.per_problem(y, scores)
                 flat = Tangent(jnp.zeros_like(y), jnp.zeros_like(losses))
-                tangent = loss.move_tangent(y, scores, flat, 1 / jnp.maximum(give, 1e-12))
+                tangent = loss.move_tangent(y, scores, flat, 1 / jnp.maximum(compliance, 1e-12))
                 sizes = loss.pool(jnp.abs(tangent.pull))
                 linearised = tangent.offset - loss.pool(tangent.pull * scores)
                 notes = jnp.stack([linearised, jnp.minimum(losses, self.outlying_loss), sizes, sizes > 0], 1)
@@ -248,10 +247,10 @@ class Learner(PyTree):
     def describe(self, function: Function) -> tuple[Array, Array, Array]:
         """The function's coefficients, and for each problem its penalty and what rounding adds to that."""
         basis, weights = self.basis, function.weights
-        coef, blur = basis.coefficients(weights), basis.avoidable_blur(weights)
+        coef, jitter_penalty = basis.coefficients(weights), basis.avoidable_jitter_penalty(weights)
         penalty, _ = basis.penalty(weights)
         noise = self.total_cost * self.level / LEAST_LEVEL * rounding(basis.matrix.entry_error, coef) ** 2 / 2
-        return coef, self.loss.pool(penalty), self.loss.pool(blur + noise)
+        return coef, self.loss.pool(penalty), self.loss.pool(jitter_penalty + noise)
 
 
 @compiled()

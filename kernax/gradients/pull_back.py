@@ -7,17 +7,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, Rows, count_rows, is_float, namespace, on_host, pad, take
-from kernax._compile import compiled
-from kernax.implicit.weights import Cotangent, Weights, find_weights
+from kernax._runtime.arrays import (
+    FLOAT64,
+    Array,
+    Rows,
+    count_rows,
+    is_float,
+    namespace,
+    on_host,
+    pad,
+    ratio,
+    take,
+)
+from kernax._runtime.compiling import compiled
+from kernax.bases.basis import Features
+from kernax.gradients.routes import Cotangent, Weights, find_weights
 from kernax.kernels import Kernel
 from kernax.losses import JointLoss, Loss, Squared
 from kernax.matrices.matrix import KernelMatrix, Selection
-from kernax.matrices.source import FLOAT64
-from kernax.solvers.bases import Features
-from kernax.solvers.cg import ratio
 from kernax.solvers.driver import Solution
-from kernax.solvers.newton import Root
+from kernax.solvers.newton import HessianRoot
 from kernax.training.solve import centred
 from kernax.training.task import Task
 
@@ -78,16 +87,16 @@ def pull_back(
         namespace(task.C).minimum(task.C, LARGEST_C),
     )
     dual = None if solution.dual is None else pad(solution.dual, length)
-    optimum, root, lone_rows = on_host(
+    optimum, root, nearest_rows = on_host(
         _linearize(quick, task.loss, *data, coef, solution.intercept, dual, is_exact)
     )
 
     tol = 1e-8 if is_fine else 1e-4
     cotangent = cotangent._replace(intercept=fit_intercept * cotangent.intercept)
     # With no free row, the intercept lies midway between the two rows nearest to being free.
-    lone_push = lone_rows * cotangent.intercept
-    cotangent = cotangent._replace(intercept=cotangent.intercept - lone_push.sum(0))
-    found = find_weights(task, precise, quick, root, cotangent, lone_push, is_exact, fit_intercept, tol)
+    nearest_adjoint = nearest_rows * cotangent.intercept
+    cotangent = cotangent._replace(intercept=cotangent.intercept - nearest_adjoint.sum(0))
+    found = find_weights(task, precise, quick, root, cotangent, nearest_adjoint, is_exact, fit_intercept, tol)
     if not (source.is_traced or found.converged):
         raise FloatingPointError(
             "The linear system behind this gradient is singular or overflowed, so there is no gradient. "
@@ -115,7 +124,7 @@ def _linearize(
     intercept: Array,
     dual: Array,
     is_exact: bool,
-) -> tuple[_Optimum, Root, Array]:
+) -> tuple[_Optimum, HessianRoot, Array]:
     y, cost, in_use = y[matrix.rows.index], C * weights, Selection.where(coef.any(1), len(coef))
     scores = matrix.product(coef[in_use.index], columns=in_use) + intercept
     scores = jnp.where(matrix.rows.mask[:, None], scores, y)
@@ -136,18 +145,18 @@ def _linearize(
     rounding = jnp.clip(n_kinks**0.5, 4, 100).astype(y.dtype) * jnp.finfo(y.dtype).eps
     stiffest = 1 / (jnp.maximum(rounding, 1e-11) * size)
     stiffness = jnp.where(cost > 0, jnp.minimum(cost * jnp.maximum(response.curvature, 0), stiffest), 0)
-    lone_rows = jnp.zeros_like(y)
+    nearest_rows = jnp.zeros_like(y)
     if not isinstance(loss, JointLoss):
         slack = jnp.where(cost > 0, response.aim - scores, jnp.nan)
         for side in slack >= 0, slack < 0:
             nearest = jnp.argmin(jnp.where(side, jnp.abs(slack), jnp.inf), axis=0)
-            lone_rows += side & (jnp.arange(len(y))[:, None] == nearest)
-        lone_rows = ratio(lone_rows, lone_rows.sum(0)) * ~stiffness.any(0)
+            nearest_rows += side & (jnp.arange(len(y))[:, None] == nearest)
+        nearest_rows = ratio(nearest_rows, nearest_rows.sum(0)) * ~stiffness.any(0)
     if width is not None:
-        stiffness, lone_rows = stiffness + lone_rows * cost * width[1] / width[0], 0 * lone_rows
-    root = Root(jnp.sqrt(stiffness), response.v)
+        stiffness, nearest_rows = stiffness + nearest_rows * cost * width[1] / width[0], 0 * nearest_rows
+    root = HessianRoot(jnp.sqrt(stiffness), response.v)
     root = jax.tree.map(lambda leaf: leaf[:, :1], root) if type(loss) is Squared else root
-    return _Optimum(loss, y, weights, C, scores, pull, width), root, lone_rows
+    return _Optimum(loss, y, weights, C, scores, pull, width), root, nearest_rows
 
 
 @compiled("is_linear", "wants_rows")
@@ -161,21 +170,25 @@ def _differentiate(
     wants_rows: bool,
 ) -> tuple:
     is_real = matrix.rows.mask[:, None]
-    push, lean, force = is_real * found.push, is_real * found.lean, optimum.C * optimum.weights * optimum.pull
+    score_adjoint, pull_adjoint, dual_coef = (
+        is_real * found.score_adjoint,
+        is_real * found.pull_adjoint,
+        optimum.C * optimum.weights * optimum.pull,
+    )
 
     def through_loss(loss: Loss, y: Array, weights: Array, C: Array) -> Array:
         response = loss.linearize(y, optimum.scores, optimum.pull, optimum.width)
-        held = jnp.sum(lean * response.pull, 1, keepdims=True) + objective_bar * response.value.sum(
+        held = jnp.sum(pull_adjoint * response.pull, 1, keepdims=True) + objective_bar * response.value.sum(
             1, keepdims=True
         )
-        return jnp.sum(C * weights * held) + jnp.sum(push * response.aim)
+        return jnp.sum(C * weights * held) + jnp.sum(score_adjoint * response.aim)
 
     def through_kernel(kernel: Kernel, X: Rows, Z: Rows) -> Array:
         own = matrix.replace(kernel=kernel, X=X, Z=X if found.coef is None else Z)
-        on_scores = -push - objective_bar * force
+        on_scores = -score_adjoint - objective_bar * dual_coef
         if found.coef is None:
             return _pairing(own, on_scores + objective_bar * coef / 2, coef)
-        total = _pairing(own, jnp.hstack([on_scores, force]), jnp.hstack([coef, found.coef]))
+        total = _pairing(own, jnp.hstack([on_scores, dual_coef]), jnp.hstack([coef, found.coef]))
         return (
             total
             if is_linear

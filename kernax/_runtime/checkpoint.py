@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from kernax._files import replacing
+from kernax._runtime.files import replacing
 
 SECONDS_BETWEEN_SAVES = 2.0
 # Saving may take this share of a fit's time.

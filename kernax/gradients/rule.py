@@ -10,19 +10,19 @@ import jax
 import numpy as np
 import optax
 
-from kernax._arrays import Array, cast, is_float, namespace, on_host, take
-from kernax._compile import full_precision, is_traced
-from kernax._hardware import Hardware, using
-from kernax._pytree import PyTree, static
-from kernax.arguments import Arguments, warm_start
-from kernax.implicit.gradients import pull_back
-from kernax.implicit.weights import Cotangent
+from kernax._runtime.arrays import FLOAT64, Array, cast, is_float, namespace, on_host, take
+from kernax._runtime.checkpoint import Checkpoint
+from kernax._runtime.compiling import full_precision, is_traced
+from kernax._runtime.fingerprint import fingerprint
+from kernax._runtime.hardware import Hardware, using
+from kernax._runtime.pytree import PyTree, static
+from kernax.gradients.pull_back import pull_back
+from kernax.gradients.routes import Cotangent
 from kernax.matrices.precision import float32_error
-from kernax.matrices.source import FLOAT64, float_dtype
-from kernax.solvers.checkpoint import Checkpoint
+from kernax.matrices.source import float_dtype
 from kernax.solvers.driver import Progress, Settings, Solution
-from kernax.solvers.fingerprint import fingerprint
 from kernax.solvers.spread import robust_spread
+from kernax.training.arguments import Arguments, warm_start
 from kernax.training.growth import train
 from kernax.training.task import Task
 

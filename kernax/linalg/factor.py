@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from kernax._arrays import Array
-from kernax.solvers.cholesky import Cholesky
+from kernax._runtime.arrays import Array
+from kernax.linalg.cholesky import Cholesky
 
 
 def apply(A: Array, V: Array) -> Array:
@@ -21,44 +21,50 @@ def apply_transpose(A: Array, V: Array) -> Array:
     return (V.mT.astype(A.dtype) @ A).mT.astype(V.dtype)
 
 
-class Arrow(NamedTuple):
+class Arrowhead(NamedTuple):
     """A lower-triangular matrix whose later blocks of rows meet only the first columns and their own."""
 
     corner: Array
-    arms: Array | None = None
+    block_rows: Array | None = None
     """blocks × rows × (the corner's columns and then the block's own)."""
 
     @property
     def size(self) -> int:
-        return len(self.corner) + (0 if self.arms is None else self.arms[..., 0].size)
+        return len(self.corner) + (0 if self.block_rows is None else self.block_rows[..., 0].size)
 
     def __call__(self, V: Array) -> Array:
-        if self.arms is None:
+        if self.block_rows is None:
             return apply(self.corner, V)
         shared, own = jnp.split(V, [len(self.corner)])
-        own = own.reshape(*self.arms.shape[:2], -1)
+        own = own.reshape(*self.block_rows.shape[:2], -1)
         inputs = jnp.concatenate([jnp.broadcast_to(shared, (len(own), *shared.shape)), own], axis=1)
-        return jnp.vstack([apply(self.corner, shared), apply(self.arms, inputs).reshape(-1, V.shape[1])])
+        return jnp.vstack(
+            [apply(self.corner, shared), apply(self.block_rows, inputs).reshape(-1, V.shape[1])]
+        )
 
     def transposed(self, V: Array) -> Array:
-        if self.arms is None:
+        if self.block_rows is None:
             return apply_transpose(self.corner, V)
         shared, own = jnp.split(V, [len(self.corner)])
         # Fused with what follows, XLA would compute this product five times more slowly.
-        spread = lax.optimization_barrier(apply_transpose(self.arms, own.reshape(*self.arms.shape[:2], -1)))
+        spread = lax.optimization_barrier(
+            apply_transpose(self.block_rows, own.reshape(*self.block_rows.shape[:2], -1))
+        )
         through, rest = jnp.split(spread, [len(shared)], axis=1)
         return jnp.vstack([apply_transpose(self.corner, shared) + through.sum(0), rest.reshape(own.shape)])
 
     def solve_transposed(self, V: Array) -> Array:
-        """The reverse of `transposed`, for a matrix with arms. Rows of zeros are padding."""
-        assert self.arms is not None
+        """The reverse of `transposed`, for a matrix with block_rows. Rows of zeros are padding."""
+        assert self.block_rows is not None
 
         def solve(block: tuple[Array, Array]) -> Array:
             lower = block[0].astype(V.dtype)
             return solve_triangular(lower + jnp.diag(jnp.diag(lower) == 0), block[1], trans="T", lower=True)
 
         shared, own = jnp.split(V, [len(self.corner)])
-        rest = lax.map(solve, (self.arms[..., len(shared) :], own.reshape(*self.arms.shape[:2], -1)))
+        rest = lax.map(
+            solve, (self.block_rows[..., len(shared) :], own.reshape(*self.block_rows.shape[:2], -1))
+        )
         through = self.transposed(jnp.vstack([0 * shared, rest.reshape(own.shape)]))[: len(shared)]
         return jnp.vstack([solve((self.corner, shared - through)), rest.reshape(own.shape)])
 

@@ -15,8 +15,8 @@ import jax
 import numpy as np
 from jax.experimental import serialize_executable
 
-from kernax import _signature, _store
-from kernax._hardware import Hardware
+from kernax._runtime import signature, store
+from kernax._runtime.hardware import Hardware
 
 # A loaded program holds several megabytes and up to a hundred of Linux's 65,530 memory maps.
 MOST_LOADED = 256
@@ -82,8 +82,8 @@ def program_for(call: Call) -> Program:
 
 def _find(call: Call) -> Program:
     try:
-        arguments = _signature.describe((call.statics, call.structure, call.hardware))
-    except _signature.ForeignCodeError:
+        arguments = signature.describe((call.statics, call.structure, call.hardware))
+    except signature.ForeignCodeError:
         return _find_by_content(call)
     # kernax's own code is known by name, which saves tracing it too.
     key = _key(call, call.function.__module__, call.function.__qualname__, arguments)
@@ -97,14 +97,14 @@ def _find_by_content(call: Call) -> Program:
     """A user's kernel, loss or optimiser is known only by the operations and arrays that it traces to."""
     jaxpr, lowered, structure = _trace(call)
     try:
-        key = _key(call, lowered.as_text(), _signature.constants_digest(jaxpr))
-    except _signature.ForeignCodeError:
+        key = _key(call, lowered.as_text(), signature.constants_digest(jaxpr))
+    except signature.ForeignCodeError:
         return Program(lowered.compile(), structure)
     return (_load(key, call) or _compile(key, lowered, None))._replace(structure=structure)
 
 
 def _key(call: Call, *description: Any) -> str:
-    text = repr((_signature.surroundings(call.device), call.device.id, call.types, description))
+    text = repr((signature.surroundings(call.device), call.device.id, call.types, description))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -129,14 +129,14 @@ def _trace(call: Call) -> tuple[Any, jax.stages.Lowered, Any]:
 
 def _compile(key: str, lowered: jax.stages.Lowered, structure: Any) -> Program:
     # JAX cannot serialise a program that calls back to Python.
-    if _store.folder() is None or re.search(r"custom_call @\w*callback", lowered.as_text()):
+    if store.folder() is None or re.search(r"custom_call @\w*callback", lowered.as_text()):
         return Program(lowered.compile(), structure)
     # If the user has turned JAX's own cache on, it must not answer: what it returns serialises without
     # its machine code. Disabling a pass that does not exist changes nothing but that cache's key.
     options: Any = {"xla_disable_hlo_passes": secrets.token_hex()}
     program = Program(lowered.compile(options if jax.config.jax_compilation_cache_dir else None), structure)
     # If kernax was changed under this process, the key may not be that of the code which ran.
-    if _signature.source_digest() == _signature.SOURCE_AT_IMPORT:
+    if signature.source_digest() == signature.SOURCE_AT_IMPORT:
         _save(key, program)
     return program
 
@@ -162,11 +162,11 @@ def _save(key: str, program: Program) -> None:
     # Not every back end can serialise every program, and each fails in its own way.
     with contextlib.suppress(Exception):
         _Pickler(content).dump((serialize_executable.serialize(program.executable), program.structure))
-        _store.write(key, content.getvalue())
+        store.write(key, content.getvalue())
 
 
 def _load(key: str, call: Call) -> Program | None:
-    if content := _store.read(key):
+    if content := store.read(key):
         with contextlib.suppress(Exception):
             serialized, structure = _Unpickler(content, call.device).load()
             place = {"backend": call.device.client, "execution_devices": [call.device]}

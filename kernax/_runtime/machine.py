@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kernax._hardware import Hardware
+from kernax._runtime.hardware import Hardware
 
 MEGABYTE = 2**20
 LARGE_FILE = 64 * MEGABYTE

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from kernax import __version__
-from kernax._arrays import Array, chunks, on_host
+from kernax._runtime.arrays import Array, chunks, on_host
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kernax._arrays import namespace
-from kernax._hardware import Hardware
-from kernax._programs import ArrayType, Call, program_for
+from kernax._runtime.arrays import namespace
+from kernax._runtime.hardware import Hardware
+from kernax._runtime.programs import ArrayType, Call, program_for
 
 
 def full_precision() -> AbstractContextManager:

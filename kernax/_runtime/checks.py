@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from kernax._arrays import Array, Rows, chunks, home, is_resident, on_host
+from kernax._runtime.arrays import Array, Rows, chunks, device_namespace, is_resident, on_host
 
 # A transformed function is called from JAX's frames, which are no more the user's than kernax's are.
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, jax.__file__))
+_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), jax.__file__))
 _MUTED: ContextVar[tuple[type[Warning], ...]] = ContextVar("muted", default=())
 
 
@@ -70,7 +70,9 @@ def require_rows(name: str, rows: Rows) -> None:
     if not len(leaves[0]):
         raise ValueError(f"{name} has no rows.")
     for leaf in leaves:
-        is_whole = home(leaf) is not np
+        is_whole = device_namespace(leaf) is not np
         for run in [slice(None)] if is_whole else chunks(len(leaf), leaf[0].size, 2**22):
             part = leaf if is_whole else leaf[run]
-            require(name, part, home(part).isfinite, "finite numbers (drop or impute missing values)")
+            require(
+                name, part, device_namespace(part).isfinite, "finite numbers (drop or impute missing values)"
+            )

@@ -19,6 +19,8 @@ type Array = Any
 type Rows = Any
 """An array, or a pytree of arrays, with one data point for each entry of the leading axis."""
 
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
 
 def namespace(*trees: Any) -> ModuleType:
     """The array library to shape `trees` with."""
@@ -39,7 +41,7 @@ def is_resident(array: Array) -> bool:
     return len(devices) > 1 or next(iter(devices)).platform != "cpu"
 
 
-def home(*trees: Any) -> ModuleType:
+def device_namespace(*trees: Any) -> ModuleType:
     """Like `namespace`, for rows: they are too large to fetch, so they are worked on where they are."""
     return jnp if any(map(is_resident, jax.tree.leaves(trees))) else namespace(*trees)
 
@@ -86,7 +88,9 @@ def count_rows(rows: Rows) -> int:
 
 
 def take(rows: Rows, index: Array) -> Rows:
-    return jax.tree.map(lambda leaf: home(leaf, index).take(leaf, index, axis=0, mode="clip"), rows)
+    return jax.tree.map(
+        lambda leaf: device_namespace(leaf, index).take(leaf, index, axis=0, mode="clip"), rows
+    )
 
 
 def at(array: Array, index: Array) -> Array:
@@ -115,7 +119,7 @@ def bucket(size: int, at_least: int = 72) -> int:
 
 def pad(array: Array, length: int) -> Array:
     """Extend the leading axis to `length` with zeros."""
-    if home(array) is np:  # `np.pad` takes ten times as long on a small array
+    if device_namespace(array) is np:  # `np.pad` takes ten times as long on a small array
         return np.concatenate([array, np.zeros((length - len(array), *array.shape[1:]), array.dtype)])
     return jnp.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))
 
@@ -153,3 +157,9 @@ def chunks(n_rows: int, row_length: int, entries: int = 2**17) -> list[slice]:
     """Runs of rows for NumPy to work on in turn; by default, short enough to stay in the cache."""
     step = max(1, entries // max(row_length, 1))
     return [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
+
+
+def ratio(numerator: Array, denominator: Array) -> Array:
+    """The quotient, or 0 where there is none."""
+    quotient = numerator / denominator
+    return jnp.where(jnp.isfinite(quotient), quotient, 0)

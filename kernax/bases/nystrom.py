@@ -6,17 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array, on_host
-from kernax._compile import compiled
+from kernax._runtime.arrays import Array, on_host
+from kernax._runtime.compiling import compiled
+from kernax.linalg.cholesky import jittered_inverse_cholesky
+from kernax.linalg.factor import Arrowhead
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.products import product
 from kernax.matrices.source import Source
-from kernax.solvers.cholesky import jittered_inverse_cholesky
-from kernax.solvers.factor import Arrow
 
 
 class Whitening(NamedTuple):
-    whitener: Arrow
+    whitener: Arrowhead
     """W, such that WᵀW inverts K_zz + diag(jitter)."""
     jitter: Array
 
@@ -52,13 +52,13 @@ def whiten_centers(matrix: KernelMatrix, dtype: jnp.dtype, definite: bool, block
     shared = jnp.arange(block or len(columns.index))
     corner, jitter = whiten(shared)
     if not block:
-        return Whitening(Arrow(corner), jitter)
+        return Whitening(Arrowhead(corner), jitter)
 
-    def whiten_arm(start: Array) -> tuple[Array, ...]:
+    def whiten_block(start: Array) -> tuple[Array, ...]:
         return tuple(part[block:] for part in whiten(jnp.concatenate([shared, start + shared])))
 
-    arms, jitters = lax.map(whiten_arm, jnp.arange(block, len(columns.index), block))
-    return Whitening(Arrow(corner, arms), jnp.vstack([jitter, jitters.reshape(-1, 1)]))
+    block_rows, jitters = lax.map(whiten_block, jnp.arange(block, len(columns.index), block))
+    return Whitening(Arrowhead(corner, block_rows), jnp.vstack([jitter, jitters.reshape(-1, 1)]))
 
 
 def nystrom_features(source: Source, centers: Array) -> tuple[Array, Array]:

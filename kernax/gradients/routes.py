@@ -6,20 +6,19 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, namespace, on_host, pad, take
-from kernax._compile import compiled
+from kernax._runtime.arrays import FLOAT64, Array, namespace, on_host, pad, ratio, take
+from kernax._runtime.compiling import compiled
+from kernax.bases.basis import Centers, Features
+from kernax.bases.nystrom import is_definite, nystrom_features
+from kernax.gradients.adjoint import Adjoint, solve_adjoint
 from kernax.kernels import Linear
 from kernax.losses import JointLoss, Squared
 from kernax.matrices.matrix import KernelMatrix, Selection
 from kernax.matrices.products import product
-from kernax.matrices.source import FLOAT64, Source
-from kernax.solvers.adjoint import Adjoint, solve_adjoint
-from kernax.solvers.bases import Centers, Features
-from kernax.solvers.cg import ratio
+from kernax.matrices.source import Source
 from kernax.solvers.driver import Progress, Settings
 from kernax.solvers.hessian import Hessian
-from kernax.solvers.newton import Root
-from kernax.solvers.nystrom import is_definite, nystrom_features
+from kernax.solvers.newton import HessianRoot
 from kernax.solvers.ridge import DIRECT_ROWS, solve_ridge
 from kernax.training.basis import arrange_centers
 from kernax.training.task import Task
@@ -32,8 +31,8 @@ class Cotangent(NamedTuple):
 
 
 class Weights(NamedTuple):
-    push: Array
-    lean: Array
+    score_adjoint: Array
+    pull_adjoint: Array
     coef: Array
     """The response of the centres' coefficients. It is None if they are the rows' own."""
     converged: Array
@@ -43,18 +42,20 @@ def find_weights(
     task: Task,
     precise: KernelMatrix,
     quick: KernelMatrix,
-    root: Root,
+    root: HessianRoot,
     cotangent: Cotangent,
-    lone_push: Array,
+    nearest_adjoint: Array,
     is_exact: bool,
     fit_intercept: bool,
     tol: float,
 ) -> Weights:
-    """`precise` and `quick` are the task's matrix in two precisions, and `lone_push` is added to `push`."""
+    """`precise` and `quick` are the task's matrix in two precisions, and `nearest_adjoint` is added to `score_adjoint`."""
     if task.centers is None and not task.is_linear:
-        return _on_rows(task, task.source, precise, quick, root, cotangent, lone_push, fit_intercept, tol)
+        return _on_rows(
+            task, task.source, precise, quick, root, cotangent, nearest_adjoint, fit_intercept, tol
+        )
     if is_exact and type(task.loss) is not Squared:
-        return _on_features(task, root, cotangent, lone_push, fit_intercept, tol)
+        return _on_features(task, root, cotangent, nearest_adjoint, fit_intercept, tol)
     return _on_basis(task, quick, root, cotangent, fit_intercept, tol)
 
 
@@ -63,9 +64,9 @@ def _on_rows(
     source: Source,
     precise: KernelMatrix,
     quick: KernelMatrix,
-    root: Root,
+    root: HessianRoot,
     cotangent: Cotangent,
-    lone_push: Array,
+    nearest_adjoint: Array,
     fit_intercept: bool,
     tol: float,
 ) -> Weights:
@@ -74,29 +75,29 @@ def _on_rows(
         not source.is_traced and root.scale.shape[1] == 1 and np.count_nonzero(root.scale) > DIRECT_ROWS
     )
     if is_ridge and root.scale.max() ** 2 < 1e6:
-        push, shift, converged = _as_ridge(
+        score_adjoint, shift, converged = _as_ridge(
             source, quick, root.scale**2, coef_bar, cotangent.intercept, fit_intercept, tol
         )
     else:
         is_joint = isinstance(task.loss, JointLoss)
-        push, shift, converged = solve_adjoint(
+        score_adjoint, shift, converged = solve_adjoint(
             precise, root, coef_bar, cotangent.intercept, fit_intercept, is_joint, tol, source.budget
         )
-    push = push + lone_push
+    score_adjoint = score_adjoint + nearest_adjoint
     return Weights(
-        push,
-        on_host(_lean(precise if not is_ridge else quick, root, coef_bar - shift, push)),
+        score_adjoint,
+        on_host(_pull_adjoint(precise if not is_ridge else quick, root, coef_bar - shift, score_adjoint)),
         None,
         converged,
     )
 
 
 @compiled()
-def _lean(matrix: KernelMatrix, root: Root, target: Array, push: Array) -> Array:
-    pushed = Selection.where(push.any(1), len(push))
-    lean = target - matrix.product(push[pushed.index], columns=pushed)
+def _pull_adjoint(matrix: KernelMatrix, root: HessianRoot, target: Array, score_adjoint: Array) -> Array:
+    nonzero = Selection.where(score_adjoint.any(1), len(score_adjoint))
+    pull_adjoint = target - matrix.product(score_adjoint[nonzero.index], columns=nonzero)
     # On a stiff row that is a small difference of large numbers, and is known without subtracting.
-    return jnp.where((root.scale > 0) & (root.v == 0), ratio(push, root.scale**2), lean)
+    return jnp.where((root.scale > 0) & (root.v == 0), ratio(score_adjoint, root.scale**2), pull_adjoint)
 
 
 def _as_ridge(
@@ -109,20 +110,25 @@ def _as_ridge(
     tol: float,
 ) -> Adjoint:
     """With many rows of moderate stiffness, the system is that of kernel ridge, whose solver is quicker."""
-    free, push = np.flatnonzero(stiffness), stiffness / stiffness.sum() * intercept_bar
-    targets = (coef_bar - on_host(product(matrix, push)) - intercept_bar / stiffness.sum())[free]
+    free, score_adjoint = np.flatnonzero(stiffness), stiffness / stiffness.sum() * intercept_bar
+    targets = (coef_bar - on_host(product(matrix, score_adjoint)) - intercept_bar / stiffness.sum())[free]
     # It takes too few iterations to repay storing the matrix.
     source = dataclasses.replace(source, budget=min(source.budget, max(4 * len(free) ** 2, 2**28)))
     settings, stiffest = Settings(fit_intercept, max(tol, 1e-7), None, Progress(False)), stiffness.max()
     found = solve_ridge(
         source.select(free), targets, stiffness[free, 0] / stiffest, np.array([1 / stiffest]), settings
     )
-    push[free] += found.coef
-    return Adjoint(push, found.intercept, found.converged)
+    score_adjoint[free] += found.coef
+    return Adjoint(score_adjoint, found.intercept, found.converged)
 
 
 def _on_features(
-    task: Task, root: Root, cotangent: Cotangent, lone_push: Array, fit_intercept: bool, tol: float
+    task: Task,
+    root: HessianRoot,
+    cotangent: Cotangent,
+    nearest_adjoint: Array,
+    fit_intercept: bool,
+    tol: float,
 ) -> Weights:
     """As in the exact solver, a model on centres is one on all rows, with their features for a kernel."""
     source, xp = task.source, namespace(cotangent, root)
@@ -140,15 +146,15 @@ def _on_features(
         matrix,
         root,
         cotangent._replace(coef=features @ weights_bar),
-        lone_push,
+        nearest_adjoint,
         fit_intercept,
         tol,
     )
-    return found._replace(coef=whitener.T @ (weights_bar - features.T @ found.push[: source.size]))
+    return found._replace(coef=whitener.T @ (weights_bar - features.T @ found.score_adjoint[: source.size]))
 
 
 def _on_basis(
-    task: Task, quick: KernelMatrix, root: Root, cotangent: Cotangent, fit_intercept: bool, tol: float
+    task: Task, quick: KernelMatrix, root: HessianRoot, cotangent: Cotangent, fit_intercept: bool, tol: float
 ) -> Weights:
     source, order = task.source, np.arange(len(cotangent.coef))
     if task.is_linear:
@@ -165,8 +171,10 @@ def _on_basis(
     rhs = _encode(hessian, pad(take(cotangent.coef, order), basis.size), cotangent.intercept)
     tol = max(tol, 1e-3 if quick.dtype != FLOAT64 else 1e-7)
     state = hessian.solve(rhs, tol, 1000, Progress(False), isinstance(task.loss, JointLoss))
-    push, lean, coef = on_host(_decode(hessian, state.solution))
-    return Weights(push, lean, take(coef, np.argsort(order)), on_host(state.status.gap) <= 10 * tol)
+    score_adjoint, pull_adjoint, coef = on_host(_decode(hessian, state.solution))
+    return Weights(
+        score_adjoint, pull_adjoint, take(coef, np.argsort(order)), on_host(state.status.gap) <= 10 * tol
+    )
 
 
 @compiled()
@@ -178,5 +186,5 @@ def _encode(hessian: Hessian, coef_bar: Array, intercept_bar: Array) -> Array:
 def _decode(hessian: Hessian, x: Array) -> tuple[Array, Array, Array]:
     weights, shift = hessian.preconditioner.decode(x)
     coef = hessian.basis.coefficients(weights)
-    lean = hessian.basis.matrix.product(coef) + shift
-    return hessian.root(hessian.root.transposed(lean)), lean, coef
+    pull_adjoint = hessian.basis.matrix.product(coef) + shift
+    return hessian.root(hessian.root.transposed(pull_adjoint)), pull_adjoint, coef

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._arrays import Array, namespace
-from kernax._pytree import PyTree, static
+from kernax._runtime.arrays import Array, namespace, ratio
+from kernax._runtime.pytree import PyTree, static
 from kernax.solvers.driver import Status
 
 
@@ -58,9 +58,3 @@ class ConjugateGradients(PyTree):
         return jnp.sqrt(self._dot(residual, residual)) / jnp.maximum(
             self.reference, np.finfo(residual.dtype).tiny
         )
-
-
-def ratio(numerator: Array, denominator: Array) -> Array:
-    """The quotient, or 0 where there is none."""
-    quotient = numerator / denominator
-    return jnp.where(jnp.isfinite(quotient), quotient, 0)

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._arrays import Array, tile_length
+from kernax._runtime.arrays import Array, tile_length
+from kernax.linalg.cholesky import small_inverse_cholesky
 from kernax.matrices.matrix import KernelMatrix
-from kernax.solvers.cholesky import small_inverse_cholesky
 
 
 class LowRank(NamedTuple):

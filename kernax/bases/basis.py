@@ -6,15 +6,14 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import lax
 
-from kernax._arrays import Array, count_rows, fixed_noise
-from kernax._compile import compiled
-from kernax._pytree import PyTree, static
+from kernax._runtime.arrays import Array, count_rows, fixed_noise, ratio
+from kernax._runtime.compiling import compiled
+from kernax._runtime.pytree import PyTree, static
+from kernax.bases.nystrom import Whitening, whiten_centers
+from kernax.bases.preconditioners import Preconditioner, Sampled, Spectral, importance_sample, inverse_root
 from kernax.kernels import Kernel
+from kernax.linalg.factor import Arrowhead
 from kernax.matrices.matrix import KernelMatrix, Selection
-from kernax.solvers.cg import ratio
-from kernax.solvers.factor import Arrow
-from kernax.solvers.nystrom import Whitening, whiten_centers
-from kernax.solvers.preconditioners import Preconditioner, Sampled, Spectral, importance_sample, inverse_root
 
 
 class Basis(PyTree):
@@ -63,22 +62,22 @@ class Basis(PyTree):
         """‖f‖² for each column, apart from the `overlap`, given f's values on all the rows."""
         return jnp.sum(weights**2, axis=0)
 
-    def blur(self, weights: Array) -> Array:
+    def jitter_penalty(self, weights: Array) -> Array:
         """For each column, what jitter has added to ½‖f‖²."""
         return jnp.zeros_like(weights[0])
 
-    def avoidable_blur(self, weights: Array) -> Array:
+    def avoidable_jitter_penalty(self, weights: Array) -> Array:
         """For each column, how much lower the optimum may be in float64, whose jitter is the least there is.
 
-        It is lower by at least the blur, and three times that covered every trial.
+        It is lower by at least the jitter_penalty, and three times that covered every trial.
         """
-        return 3 * self.blur(weights) * (self.matrix.dtype != jnp.float64)
+        return 3 * self.jitter_penalty(weights) * (self.matrix.dtype != jnp.float64)
 
     def penalty(self, weights: Array, values: Array | None = None) -> tuple[Array, Array]:
         """½‖f‖² for each column, and the `overlap`. `values` is for a basis whose norm needs them."""
         overlap = self.overlap(weights)
         twice = self.squared_norm(weights, values) + jnp.sum(weights * overlap, axis=0)
-        return twice / 2 - self.blur(weights), overlap
+        return twice / 2 - self.jitter_penalty(weights), overlap
 
     def precondition(
         self, stiffness: Array, fit_intercept: Array, odds: Array | None = None
@@ -108,23 +107,23 @@ class Features(Basis):
     ) -> Preconditioner:
         sample, stands_for = importance_sample(stiffness, max(4 * self.size, 18432), odds)
         root, mean = inverse_root(self.matrix.strip(sample).T, stands_for, fit_intercept)
-        return Sampled.of(Arrow(root), mean, self.coefficients)
+        return Sampled.of(Arrowhead(root), mean, self.coefficients)
 
 
 class Centers(Basis):
     """Nyström's features W·k(Z, x), in which the penalty is ‖weights‖², or near it if W is in blocks."""
 
     whitening: Whitening
-    crowding: Array = 1.0
+    top_eigenvalue: Array = 1.0
     """The largest ratio of ‖f‖² to ‖weights‖²."""
 
     @classmethod
     def of(cls, matrix: KernelMatrix, dtype: jnp.dtype, definite: bool, block: int | None) -> "Centers":
         basis = cls(matrix, whiten_centers(matrix, dtype, definite, block))
-        return basis.replace(crowding=basis._measure_crowding()) if block else basis
+        return basis.replace(top_eigenvalue=basis._measure_top_eigenvalue()) if block else basis
 
     @compiled()
-    def _measure_crowding(self) -> Array:
+    def _measure_top_eigenvalue(self) -> Array:
         def power_step(_: int, weights: Array) -> Array:
             return self._penalty_gradient(self.coefficients(weights / jnp.linalg.norm(weights)))
 
@@ -142,24 +141,26 @@ class Centers(Basis):
 
     def weights(self, coef: Array, cost: Array, fit_intercept: Array) -> Array:
         whitener = self.whitening.whitener
-        return self._penalty_gradient(coef) if whitener.arms is None else whitener.solve_transposed(coef)
+        return (
+            self._penalty_gradient(coef) if whitener.block_rows is None else whitener.solve_transposed(coef)
+        )
 
     def overlap(self, weights: Array) -> Array:
-        if self.whitening.whitener.arms is None:
+        if self.whitening.whitener.block_rows is None:
             return super().overlap(weights)
         return self._penalty_gradient(self.coefficients(weights)) - weights
 
     def follow_overlap(self, last: Array, weights: Array) -> Array:
         # Steps would overshoot if the overlap caught up at once.
-        return last + (self.overlap(weights) - last) * jnp.minimum(1.5 / self.crowding, 1)
+        return last + (self.overlap(weights) - last) * jnp.minimum(1.5 / self.top_eigenvalue, 1)
 
-    def blur(self, weights: Array) -> Array:
+    def jitter_penalty(self, weights: Array) -> Array:
         return jnp.sum(self.whitening.jitter * self.coefficients(weights) ** 2, axis=0) / 2
 
     def precondition(
         self, stiffness: Array, fit_intercept: Array, odds: Array | None = None
     ) -> Preconditioner:
-        matrix, (corner, arms) = self.matrix, self.whitening.whitener
+        matrix, (corner, block_rows) = self.matrix, self.whitening.whitener
         # A sample misses some centres' neighbourhoods altogether, so the centres fill those in.
         # At full weight they would stiffen too much.
         filler = stiffness.sum() / matrix.n_columns / 5
@@ -174,12 +175,12 @@ class Centers(Basis):
         shared, width = jnp.arange(len(corner)), len(corner)
         sample_size = max(min(len(stiffness) // 48, 4 * width), 2 * width, 4608)
         root, mean = factor(shared, corner, *importance_sample(stiffness, sample_size, odds))
-        if arms is None:
-            return Sampled.of(Arrow(root), mean, self.coefficients)
+        if block_rows is None:
+            return Sampled.of(Arrowhead(root), mean, self.coefficients)
         pool, pool_stiffness = importance_sample(stiffness, 4 * self.size, odds)
 
-        def factor_arm(number_and_arm: tuple[Array, Array]) -> tuple[Array, Array]:
-            number, arm = number_and_arm
+        def factor_block(number_and_row: tuple[Array, Array]) -> tuple[Array, Array]:
+            number, block_row = number_and_row
             own = (number + 1) * width + shared
             columns = Selection(matrix.columns.index[own], width)
             ones = jnp.ones((width, 1), stiffness.dtype)
@@ -187,12 +188,12 @@ class Centers(Basis):
             # Most of the sample comes from near the block, and the rest pins down the shared features.
             bias = 0.25 + ratio(nearness, jnp.average(nearness, weights=pool_stiffness))
             drawn, stands_for = importance_sample(pool_stiffness, 6 * width, pool_stiffness * bias)
-            whitener = jnp.vstack([jnp.pad(corner, ((0, 0), (0, width))), arm])
+            whitener = jnp.vstack([jnp.pad(corner, ((0, 0), (0, width))), block_row])
             root, mean = factor(jnp.concatenate([shared, own]), whitener, pool[drawn], stands_for)
             return root[-width:], mean[-width:]
 
-        roots, means = lax.map(factor_arm, (jnp.arange(len(arms)), arms))
-        return Sampled.of(Arrow(root, roots), jnp.vstack([mean, means.reshape(-1, 1)]), self.coefficients)
+        roots, means = lax.map(factor_block, (jnp.arange(len(block_rows)), block_rows))
+        return Sampled.of(Arrowhead(root, roots), jnp.vstack([mean, means.reshape(-1, 1)]), self.coefficients)
 
 
 class AllRows(Basis):

@@ -18,7 +18,7 @@ import jaxlib
 import numpy as np
 from jax.extend.core import subjaxprs
 
-PACKAGE = Path(__file__).parent
+PACKAGE = Path(__file__).parent.parent
 # Their code is pinned down by `surroundings`, so one of their classes is known by its name.
 KNOWN_PACKAGES = ("builtins", "jax", "kernax", "optax")
 PLAIN_TYPES = (type(None), bool, int, float, str)

@@ -12,15 +12,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from kernax._arrays import Array, bucket, namespace, on_host, pad, take
-from kernax._compile import compiled, is_traced
-from kernax._pytree import PyTree, static
+from kernax._runtime.arrays import Array, bucket, namespace, on_host, pad, ratio, take
+from kernax._runtime.compiling import compiled, is_traced
+from kernax._runtime.pytree import PyTree, static
+from kernax.linalg.cg import ConjugateGradients
+from kernax.linalg.cholesky import Cholesky
 from kernax.matrices.buffers import movable
 from kernax.matrices.matrix import KernelMatrix, Selection
-from kernax.solvers.cg import ConjugateGradients, ratio
-from kernax.solvers.cholesky import Cholesky
 from kernax.solvers.driver import Progress, run
-from kernax.solvers.newton import Root
+from kernax.solvers.newton import HessianRoot
 
 # This many rows are factored exactly. A trace cannot see how many are free, and pays for them all.
 LEADING_ROWS, TRACED_LEADING_ROWS = 4608, 2304
@@ -28,7 +28,7 @@ MAX_ITER = 1000
 
 
 class Adjoint(NamedTuple):
-    push: Array
+    score_adjoint: Array
     """g."""
     shift: Array
     """β."""
@@ -39,7 +39,7 @@ class _System(PyTree):
     """x ↦ x + SᵀKS·x, among the x that leave each column's sum unchanged."""
 
     matrix: KernelMatrix
-    root: Root
+    root: HessianRoot
     sum_inverse: Array
     """The pseudo-inverse of Σ_i S_i·S_iᵀ, or zeros without an intercept."""
 
@@ -89,7 +89,7 @@ class _LeadingInverse(PyTree):
 
 def solve_adjoint(
     matrix: KernelMatrix,
-    root: Root,
+    root: HessianRoot,
     coef_bar: Array,
     intercept_bar: Array,
     fit_intercept: bool,
@@ -113,13 +113,13 @@ def solve_adjoint(
     found = on_host(
         _solve(matrix, root, coef_bar, intercept_bar, fit_intercept, tol, min(length, n_leading), is_joint)
     )
-    return found._replace(push=take(pad(found.push, len(order)), xp.argsort(order)))
+    return found._replace(score_adjoint=take(pad(found.score_adjoint, len(order)), xp.argsort(order)))
 
 
 @compiled("n_leading", "is_joint")
 def _solve(
     matrix: KernelMatrix,
-    root: Root,
+    root: HessianRoot,
     coef_bar: Array,
     intercept_bar: Array,
     fit_intercept: Array,

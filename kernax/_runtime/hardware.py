@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from kernax._arrays import Array, is_resident
+from kernax._runtime.arrays import Array, is_resident
 
 type DeviceChoice = Any
 """None, a name such as "gpu", "gpu:1" or "gpu:0,1", a `jax.Device`, or a `jax.sharding.Mesh`."""

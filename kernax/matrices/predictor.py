@@ -9,14 +9,13 @@ import numpy as np
 from jax import lax
 from scipy import sparse
 
-from kernax._arrays import Array, Rows, bucket, cast, chunks, home, pad
-from kernax._compile import compiled
-from kernax._hardware import Hardware
+from kernax._runtime.arrays import FLOAT64, Array, Rows, bucket, cast, chunks, device_namespace, pad
+from kernax._runtime.compiling import compiled
+from kernax._runtime.hardware import Hardware
 from kernax.kernels import Kernel, Linear
 from kernax.matrices.buffers import build_matrix, find_origin, to_buffer
 from kernax.matrices.matrix import KernelMatrix, Selection
 from kernax.matrices.padding import padded_width
-from kernax.matrices.source import FLOAT64
 from kernax.matrices.sparse import canonical, dense, is_wide, split_features
 
 # Rounding in float32 grows with the squared distance from the origin, so rows this many times
@@ -138,7 +137,7 @@ def _length_for(index: np.ndarray) -> int:
 
 
 def _squared_norms(buffer: Array, size: int) -> np.ndarray:
-    xp = home(buffer)
+    xp = device_namespace(buffer)
     return np.asarray(xp.einsum("ij,ij->i", *[xp.asarray(buffer)] * 2))[:size]
 
 

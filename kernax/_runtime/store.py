@@ -9,7 +9,7 @@ import os
 import stat
 from pathlib import Path
 
-from kernax._files import replacing
+from kernax._runtime.files import replacing
 
 # A program takes 0.1 to 2 MB. Past this, those unused for longest are deleted.
 MOST_BYTES = 512 * 2**20

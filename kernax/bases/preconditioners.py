@@ -5,20 +5,19 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from kernax._arrays import Array, fixed_noise
-from kernax._pytree import PyTree
+from kernax._runtime.arrays import Array, fixed_noise, ratio
+from kernax._runtime.pytree import PyTree
+from kernax.linalg.cholesky import jittered_inverse_cholesky
+from kernax.linalg.factor import Arrowhead, apply, apply_transpose
+from kernax.linalg.low_rank import pivoted_cholesky
 from kernax.matrices.matrix import KernelMatrix
-from kernax.solvers.cg import ratio
-from kernax.solvers.cholesky import jittered_inverse_cholesky
-from kernax.solvers.factor import Arrow, apply, apply_transpose
-from kernax.solvers.low_rank import pivoted_cholesky
 
 # Enough random projections to estimate a row's leverage to within about 40%.
 N_PROBES = 13
 
 
 class Preconditioner(PyTree):
-    root: Arrow
+    root: Arrowhead
     """R such that RᵀR is the inverse Hessian, on the intercept and then the features."""
     mean: Array
     """The weights of the rows' mean feature vector."""
@@ -41,8 +40,8 @@ class Preconditioner(PyTree):
         """The reverse of `decode`: a function as the optimiser's parameters."""
         raise NotImplementedError
 
-    def unit(self, objective: Array, force: Array) -> Array:
-        """The size of a typical encoded coordinate, given the objective and a row's typical force."""
+    def unit(self, objective: Array, dual_size: Array) -> Array:
+        """The size of a typical encoded coordinate, given the objective and a row's typical dual_size."""
         raise NotImplementedError
 
 
@@ -52,7 +51,7 @@ class Sampled(Preconditioner):
     probe_intercepts: Array
 
     @classmethod
-    def of(cls, root: Arrow, mean: Array, coefficients_of: Callable[[Array], Array]) -> "Sampled":
+    def of(cls, root: Arrowhead, mean: Array, coefficients_of: Callable[[Array], Array]) -> "Sampled":
         probes = root.transposed(fixed_noise(root.size, N_PROBES).astype(mean.dtype) / N_PROBES**0.5)
         return cls(root, mean, coefficients_of(probes[1:]), probes[0])
 
@@ -67,14 +66,14 @@ class Sampled(Preconditioner):
         return change[1:], change[0]
 
     def coordinates(self, weights: Array, intercept: Array) -> Array:
-        stacked, (corner, arms) = jnp.vstack([intercept, weights]), self.root
-        if arms is not None:
+        stacked, (corner, block_rows) = jnp.vstack([intercept, weights]), self.root
+        if block_rows is not None:
             return self.root.solve_transposed(stacked)
         # Without an intercept, the first row is zero.
         lower = corner.astype(stacked.dtype) + jnp.diag(jnp.diag(corner) == 0)
         return solve_triangular(lower, stacked, trans="T", lower=True)
 
-    def unit(self, objective: Array, force: Array) -> Array:
+    def unit(self, objective: Array, dual_size: Array) -> Array:
         return jnp.sqrt(objective / self.root.size)
 
 
@@ -96,7 +95,7 @@ class Spectral(Preconditioner):
         in_span = jnp.sum((root[:, 1:] @ factor + root[:, :1] * scale.astype(root.dtype)) ** 2, axis=0)
         mean = stiffness[:, None] / stiffness.sum()
         return cls(
-            Arrow(root), mean, mean[:, :0], factor, scale[:, None], ratio(in_span + remainder, stiffness)
+            Arrowhead(root), mean, mean[:, :0], factor, scale[:, None], ratio(in_span + remainder, stiffness)
         )
 
     def leverage(self, rows: Array, probed: Array) -> Array:
@@ -116,8 +115,8 @@ class Spectral(Preconditioner):
         values = apply_transpose(self.factor, apply(self.factor, ratio(weights, self.scale)))
         return weights + self.scale * (values + self.scale * intercept)
 
-    def unit(self, objective: Array, force: Array) -> Array:
-        return force
+    def unit(self, objective: Array, dual_size: Array) -> Array:
+        return dual_size
 
 
 def inverse_root(features: Array, stiffness: Array, fit_intercept: Array) -> tuple[Array, Array]:
@@ -142,6 +141,6 @@ def importance_sample(stiffness: Array, size: int, odds: Array | None = None) ->
         rate = ratio(size - is_certain.sum(), jnp.sum(odds * ~is_certain))
         chance = jnp.where(is_certain, 1, jnp.minimum(rate * odds, 1))
     # The rows are shuffled, so evenly spaced marks make a random sample.
-    reach, marks = jnp.cumsum(chance), jnp.arange(size, dtype=chance.dtype) + 0.5
-    sample = jnp.searchsorted(reach, jnp.minimum(marks, reach[-1]))
-    return sample, jnp.where(marks < reach[-1], ratio(stiffness, chance)[sample], 0)
+    cumulative, marks = jnp.cumsum(chance), jnp.arange(size, dtype=chance.dtype) + 0.5
+    sample = jnp.searchsorted(cumulative, jnp.minimum(marks, cumulative[-1]))
+    return sample, jnp.where(marks < cumulative[-1], ratio(stiffness, chance)[sample], 0)

@@ -5,12 +5,23 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from kernax._arrays import Array, Rows, bucket, cast, count_rows, namespace, on_host, shuffle_runs, take
-from kernax._checks import require, require_non_negative, require_positive
+from kernax._runtime.arrays import (
+    FLOAT64,
+    Array,
+    Rows,
+    bucket,
+    cast,
+    count_rows,
+    namespace,
+    on_host,
+    shuffle_runs,
+    take,
+)
+from kernax._runtime.checks import require, require_non_negative, require_positive
 from kernax.kernels import Kernel
 from kernax.losses import JointLoss, Loss
 from kernax.matrices.products import check_pair, check_rows
-from kernax.matrices.source import FLOAT64, Source, float_dtype
+from kernax.matrices.source import Source, float_dtype
 from kernax.model import Model
 from kernax.solvers.driver import Solution
 from kernax.training.streaming import should_stream

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from kernax._arrays import Array, at, pad, put
-from kernax._hardware import Hardware
+from kernax._runtime.arrays import Array, at, pad, put
+from kernax._runtime.hardware import Hardware
 
 # Each failed factorisation multiplies the jitter by this, and the last attempt has 1e10 times the first's.
 JITTER_GROWTH, MAX_ATTEMPTS = 10, 11

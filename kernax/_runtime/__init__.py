@@ -1,0 +1,1 @@
+"""What every layer stands on: arrays, devices and memory, compiling, progress and checkpoints."""

@@ -1,0 +1,1 @@
+"""The ways in which a solver holds a function, and their preconditioners."""

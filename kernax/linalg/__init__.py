@@ -1,0 +1,1 @@
+"""Linear algebra: conjugate gradients, and the factorisations that precondition them."""
