@@ -128,7 +128,7 @@ class Expansion:
             index = np.stack([pad(own.astype(np.int32), length) for own in members])
             return jax.device_put((Selection(index, sizes), self.coef[index]))
 
-        sums = _group_products(matrix, *self._once((matrix.hardware, is_long), lay_out))
+        sums = _group_products(matrix.within(self.budget), *self._once((matrix.hardware, is_long), lay_out))
         return np.asarray(sums)[:, : matrix.n_rows].swapaxes(0, 1).copy()
 
 
