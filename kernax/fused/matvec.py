@@ -109,16 +109,15 @@ def fused_matvec(
 
     n_bands = len(X) // tiling.height
     n_segments = max(min(PROGRAMS // (n_bands * n_groups), len(Z) // (tiling.width * FEWEST_TILES)), 1)
-    with jax.enable_x64(False):
-        sums = launch(
-            Program(hardware, structure, tiling),
-            hardware,
-            approx_math=is_quick,
-            out_type=jax.ShapeDtypeStruct((n_segments, 2, n_groups * breadth, len(X)), jnp.float32),
-            grid=(n_groups, n_segments, n_bands),
-            grid_names=("group", "segment", "band"),
-            kernel_name="fused_product",
-        )(sizes, numbers, of_rows, of_columns, *pieces)
+    sums = launch(
+        Program(hardware, structure, tiling),
+        hardware,
+        approx_math=is_quick,
+        out_type=jax.ShapeDtypeStruct((n_segments, 2, n_groups * breadth, len(X)), jnp.float32),
+        grid=(n_groups, n_segments, n_bands),
+        grid_names=("group", "segment", "band"),
+        kernel_name="fused_product",
+    )(sizes, numbers, of_rows, of_columns, *pieces)
     return sums[:, :, :n_vectors, :n_rows].sum((0, 1), dtype=V.dtype).T
 
 

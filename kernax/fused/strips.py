@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -48,12 +49,13 @@ class Program:
         """
         *pieces, sums = rest
         work = functools.partial(self._sum_segment, sizes, numbers, of_rows, of_columns, pieces[1:], sums)
-        if not pieces:
-            work(None)
-        elif self.hardware.capability == HOPPER:
-            self._with_wgmma(pieces[0], work)
-        else:
-            self._with_mma(pieces[0], work)
+        with jax.enable_x64(False):  # here and not around the launch, since `vmap` traces this again later
+            if not pieces:
+                work(None)
+            elif self.hardware.capability == HOPPER:
+                self._with_wgmma(pieces[0], work)
+            else:
+                self._with_mma(pieces[0], work)
 
     @property
     def _layout(self) -> Any:
