@@ -1,11 +1,13 @@
-.PHONY: check-gpu test-gpu bench-gpu
+.PHONY: check-gpu check-gpu-interpreted test-gpu bench-gpu
 
 # The CUDA compiler is 1 GB, so it has an environment of its own.
 GPU_VENV ?= .venv-gpu
 GPU_PYTHON ?= $(GPU_VENV)/bin/python
 # Mosaic GPU keeps to the first card that it compiles for, so each card has its own process.
 CARDS ?= h100 rtx4090 t4
-CHECK := JAX_PLATFORMS=cpu $(GPU_PYTHON) -m pytest -q --tb=short -p no:cacheprovider --confcutdir tests/gpu
+# pip leaves the byte code to the first import, since most modules are never imported.
+CHECK := JAX_PLATFORMS=cpu KERNAX_CACHE=off PYTHONDONTWRITEBYTECODE= \
+	$(GPU_PYTHON) -m pytest -q --tb=short -p no:cacheprovider --confcutdir tests/gpu
 INTERPRETED := fused_product fused_smo descent runner
 
 check-gpu: $(GPU_VENV)/.has-check-gpu

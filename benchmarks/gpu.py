@@ -24,8 +24,10 @@ HEADLINES = ["matvec-8", "matvec-32", "matvec-784", "svc-mnist", "sgd-covtype", 
 # The most valuable first, as the deadline cuts the last. Fused must beat plain XLA to be the default.
 ORDER = [
     *((name, "fused") for name in HEADLINES),
-    *((name, "xla") for name in HEADLINES if name != "matvec-784"),  # rows that long are never fused
-    *((name, "fused") for name in ["tiles-8", "tiles-32", "ridge-1m", "tiles-54", "working-sets"]),
+    *((name, "xla") for name in ["matvec-8", "matvec-32", "svc-mnist", "sgd-covtype"]),
+    *((name, "fused") for name in ["tiles-8", "tiles-32", "ridge-1m"]),
+    ("svc-covtype", "xla"),
+    *((name, "fused") for name in ["tiles-54", "working-sets"]),
     *((name, "torch") for name in HEADLINES[:3]),
     *((name, "keops") for name in HEADLINES[:3]),
     *((name, "cuml") for name in ["svc-mnist", "svc-covtype"]),

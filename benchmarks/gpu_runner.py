@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import signal
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
@@ -25,8 +26,10 @@ class Job(NamedTuple):
     """Consecutive jobs of one group share a process, which saves starting JAX and the card for each."""
 
 
-def _serve(connection):
+def _serve(connection, store):
     os.setsid()  # so that whatever a job starts is stopped with it
+    # An earlier run's programs would hide the compiler's time, and spare the fused kernels their trials.
+    os.environ["KERNAX_CACHE"] = store
     while True:
         job = connection.recv()
         try:
@@ -38,10 +41,10 @@ def _serve(connection):
 
 
 class _Worker:
-    def __init__(self, group):
+    def __init__(self, group, store):
         context = multiprocessing.get_context("spawn")
         self.group, (self.connection, theirs) = group, context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs,))
+        self.process = context.Process(target=_serve, args=(theirs, store))
         self.process.start()
         theirs.close()
 
@@ -80,7 +83,7 @@ def run_jobs(jobs, seconds, path, show, n_workers=1):
         file.write(json.dumps(result) + "\n")
         show(result)
 
-    def work():
+    def work(store):
         worker = None
         try:
             for job in _taken_from(waiting):
@@ -90,7 +93,7 @@ def run_jobs(jobs, seconds, path, show, n_workers=1):
                 if worker and worker.group != job.group:
                     worker.stop()
                     worker = None
-                worker = worker or _Worker(job.group)
+                worker = worker or _Worker(job.group, store)
                 for result in worker.results(job, min(job.seconds, left)):
                     record(job, result)
                     if "fault" in result:  # a card's errors last as long as the process does
@@ -99,9 +102,13 @@ def run_jobs(jobs, seconds, path, show, n_workers=1):
             if worker:
                 worker.stop()
 
-    with open(path, "w", buffering=1, encoding="utf-8") as file, ThreadPoolExecutor(n_workers) as pool:
+    with (
+        open(path, "w", buffering=1, encoding="utf-8") as file,
+        tempfile.TemporaryDirectory() as store,
+        ThreadPoolExecutor(n_workers) as pool,
+    ):
         try:
-            for future in [pool.submit(work) for _ in range(n_workers)]:
+            for future in [pool.submit(work, store) for _ in range(n_workers)]:
                 future.result()
         except KeyboardInterrupt:
             waiting.clear()
@@ -124,10 +131,3 @@ def add_common_options(parser, name):
     parser.add_argument("--minutes", type=float, default=7.5, help="what does not fit in this is left out")
     parser.add_argument("--output", default=f"{folder}/{name}.jsonl", help="the file of results")
     parser.add_argument("--rehearse", action="store_true", help="go through it all on a CPU, at small sizes")
-
-
-def require_gpu(report):
-    import jax
-
-    (card, *_) = jax.devices("gpu")
-    report({"note": f"{card.device_kind}, JAX {jax.__version__}"})

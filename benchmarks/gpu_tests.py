@@ -7,8 +7,9 @@ import io
 import os
 import shlex
 import sys
+import time
 
-from benchmarks.gpu_runner import Job, add_common_options, require_gpu, run_jobs
+from benchmarks.gpu_runner import Job, add_common_options, run_jobs
 
 # What only a card can show about the fused kernels and the GPU's own code paths.
 OWN = [
@@ -47,6 +48,12 @@ def _run_pytest(arguments, is_fused, report):
         report({"fault": f"pytest ended with {status!r}\n{output.getvalue()[-1500:]}"})
 
 
+def _name_card(report):
+    import jax
+
+    report({"note": f"{jax.devices('gpu')[0].device_kind}, JAX {jax.__version__}"})
+
+
 def _jobs(is_rehearsal):
     for selection in OWN:
         arguments = ["--confcutdir", "tests/gpu", *shlex.split(f"tests/gpu/{selection}")]
@@ -70,15 +77,15 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_tests", description=__doc__)
     add_common_options(parser, "gpu-tests")
     options = parser.parse_args()
-    if (
-        not options.rehearse
-        and "fault" in run_jobs([Job("card", require_gpu, 25)], 25, options.output, _show)[0]
-    ):
+    deadline = time.monotonic() + 60 * options.minutes
+    card = Job("card", _name_card, 120)  # a new machine's first import can be slow
+    if not options.rehearse and "fault" in run_jobs([card], card.seconds, options.output, _show)[0]:
         sys.exit("JAX finds no GPU. To go through these tests on a CPU, use `make test-gpu REHEARSE=1`.")
     n_workers = min(max(os.cpu_count() // 2, 1), 8)
-    results = run_jobs(_jobs(options.rehearse), 60 * options.minutes, options.output, _show, n_workers)
+    results = run_jobs(_jobs(options.rehearse), deadline - time.monotonic(), options.output, _show, n_workers)
     n_faults, n_left_out = (sum(key in result for result in results) for key in ("fault", "left_out"))
-    print(f"{len(results) - n_faults - n_left_out} passed, {n_faults} failed, {n_left_out} jobs left out")
+    n_passed = sum(result.get("note", "").startswith("passed") for result in results)
+    print(f"{n_passed} passed, {n_faults} failed, {n_left_out} jobs left out")
     sys.exit(bool(n_faults or n_left_out))
 
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shlex
 import subprocess
 import tempfile
 from pathlib import Path
@@ -70,9 +71,8 @@ def device_for(card):
             block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
             driver_version: "13.0.0" runtime_version: "13.0.0"
         }}"""
-    return topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1").devices[
-        0
-    ]
+    topology = topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1")
+    return topology.devices[0]
 
 
 def trace_for(card, function, *arguments, donated=()):
@@ -98,13 +98,36 @@ class Built(NamedTuple):
 def build(card, traced):
     with tempfile.TemporaryDirectory() as folder, jax.default_device(device_for(card)):
         os.environ["MOSAIC_GPU_DUMP_TO"] = folder
-        program = traced.lower().compile(QUICK)
+        program = traced.lower().compile(QUICK | {"xla_gpu_cuda_data_dir": _hurried_toolkit().name})
         spills = [_spilled_bytes(path) for path in Path(folder).glob("*.ptx")]
     return Built(program.as_text(), program.memory_analysis(), spills)
 
 
-# XLA's own machine code is not looked at, so it need not be good.
-QUICK = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
+QUICK = {
+    # XLA's own machine code is not looked at, so it need not be good.
+    "xla_backend_optimization_level": 0,
+    "xla_gpu_disable_gpuasm_optimizations": True,
+    "xla_gpu_autotune_level": 0,
+    # A card may choose cuBLAS for any product, which then needs its operands in memory. Without a card,
+    # the search among Triton's kernels takes minutes.
+    "xla_gpu_enable_triton_gemm": False,
+}
+
+
+@functools.cache
+def _hurried_toolkit():
+    """A toolkit that stops at PTX, since assembling XLA's own kernels would take half of all the time.
+
+    The memory plan and the loops are settled by then, and `_spilled_bytes` assembles the fused kernels.
+    """
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "nvvm").symlink_to(TOOLS.parent / "nvvm")
+    ptxas = Path(folder.name, "bin", "ptxas")
+    ptxas.parent.mkdir()
+    real = shlex.quote(str(TOOLS / "ptxas"))
+    ptxas.write_text(f'#!/bin/sh\nif [ "$2" = -o ]; then echo none > "$3"; else exec {real} "$@"; fi\n')
+    ptxas.chmod(0o700)
+    return folder
 
 
 def _spilled_bytes(path):

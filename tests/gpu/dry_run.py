@@ -1,7 +1,10 @@
 """Going through a large fit without doing its work, to learn which programs it would run."""
 
 import contextlib
+import functools
+import inspect
 import math
+from typing import NamedTuple
 from unittest import mock
 
 import jax
@@ -35,24 +38,34 @@ def posing_as(card, is_fused):
         yield
 
 
+class Found(NamedTuple):
+    name: str
+    """The function's, with the type of its first argument, as in "_advance(Batch)"."""
+    traced: jax.stages.Traced
+    allows_float64: bool
+
+
 def programs_of(action, card):
-    """The name and the trace of each large program that `action()` calls, with its use of float64."""
-    programs, traces, calls = {}, [], []
+    """Each large program that `action()` calls."""
+    results, found, calls = {}, [], []
 
     def stand_in(call):
-        if call not in programs:
-            traced, results = _trace(call, card)
-            types = [*call.types, *jax.tree.leaves(results)]
-            if max(math.prod(own.shape) for own in types) < LARGE:
-                programs[call] = program_for(call)
-            else:
-                traces.append((call.function.__name__, traced, call.allows_float64))
-                leaves, structure = jax.tree.flatten(jax.tree.map_with_path(_made_up, results))
-                programs[call] = Program(lambda *_: leaves, structure)
-        calls.append(call)
-        if len(calls) > MOST_CALLS:
+        if len(calls) >= MOST_CALLS:
             raise EnoughSeen
-        return programs[call]
+        is_repeat = call in results
+        calls.append(call)
+        if not is_repeat:
+            traced = _trace(call, card)
+            types = [*call.types, *jax.tree.leaves(traced.out_info)]
+            is_large = max(math.prod(own.shape) for own in types) >= LARGE
+            results[call] = traced.out_info if is_large else None
+            found.extend([Found(_name(call), traced, call.allows_float64)] * is_large)
+        if results[call] is None:
+            return program_for(call)
+        # Were a solver to hear at once that it is done, it would take no step.
+        made_up = jax.tree.map_with_path(functools.partial(_made_up, is_repeat), results[call])
+        leaves, structure = jax.tree.flatten(made_up)
+        return Program(lambda *_: leaves, structure)
 
     def put(array, *where, put=jax.device_put):
         return array if isinstance(array, np.ndarray) and not any(array.strides) else put(array, *where)
@@ -63,7 +76,12 @@ def programs_of(action, card):
         contextlib.suppress(EnoughSeen),
     ):
         action()
-    return traces
+    return found
+
+
+def _name(call):
+    first = next(iter(inspect.signature(call.function).parameters))
+    return f"{call.function.__name__}({type(call.structure.unflatten(call.types).get(first)).__name__})"
 
 
 def _trace(call, card):
@@ -73,12 +91,14 @@ def _trace(call, card):
     places = call.structure.unflatten(range(len(call.types)))
     donated = jax.tree.leaves([places[name] for name in call.donated])
     types = [jax.ShapeDtypeStruct(own.shape, own.dtype, weak_type=own.weak_type) for own in call.types]
-    traced = trace_for(card, function, *types, donated=donated)
-    return traced, traced.out_info
+    return trace_for(card, function, *types, donated=donated)
 
 
-def _made_up(path, result):
-    """Ones that take no memory, and a solver that has converged."""
+def _made_up(is_done, path, result):
+    """Ones that take no memory, and a solver that has converged if it `is_done`."""
     name = getattr(path[-1], "name", "") if path else ""
-    value = name in ("done", "converged") if result.dtype == bool else name not in ("gap", "noise")
+    if result.dtype == bool:
+        value = is_done and name in ("done", "converged", "is_finished")
+    else:
+        value = name != "noise" and not (is_done and name == "gap")
     return np.broadcast_to(np.array(value, result.dtype), result.shape)

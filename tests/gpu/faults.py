@@ -15,6 +15,22 @@ LAUNCHES_WORTH_A_WAIT = 32
 NO_LAUNCH = {"parameter", "constant", "get-tuple-element", "tuple", "bitcast", "opt-barrier", "after-all"}
 
 
+def faults_of(traced, built, budget, pool):
+    """`budget` bounds the program's temporaries, and `pool` all that it holds."""
+    memory, faults = built.memory, []
+    if (temporaries := memory.temp_size_in_bytes) > budget:
+        faults.append(f"{temporaries:,} bytes of temporaries, over the budget of {budget:,}")
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    if held + temporaries > pool:
+        faults.append(f"{held + temporaries:,} bytes in all, over the card's {pool:,}")
+    return [
+        *faults,
+        *(f"no stated precision: {place}" for place in loose_products(traced.jaxpr)),
+        *(f"waits for the host: {loop}" for loop in idle_waits(built.hlo)),
+        *(f"a fused kernel spills {size} bytes" for size in built.spills if size),
+    ]
+
+
 def equations(jaxpr):
     for equation in jaxpr.eqns:
         yield equation

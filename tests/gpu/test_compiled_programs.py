@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from cards import build, trace_for
 from dry_run import posing_as, programs_of
-from faults import idle_waits, loose_products
+from faults import faults_of, loose_products
 
 import kernax
 from kernax import KernelClassifier, KernelRegressor, KernelRidge, kernels, losses
@@ -15,54 +15,80 @@ from kernax._runtime.hardware import AMPERE, HOPPER
 from kernax._runtime.machine import budget_in_bytes
 
 MNIST, COVTYPE = (60000, 784, 10), (464809, 54, 2)
-# An estimator, with its rows, features and classes.
+CG, ROUND, LANES = "_advance(ConjugateGradients)", "_advance(Round)", "_advance(SideBySide)"
+PREDICTION = "_group_products(KernelMatrix)"
+# An estimator; its rows, features and classes; and programs that it must be seen to reach.
 FITS = {
-    "svc-mnist": (kernax.SVC(), MNIST),
-    "svc-stored": (kernax.SVC(), (20000, 784, 10)),
-    "svc-covtype": (kernax.SVC(memory_budget="1GB"), COVTYPE),
-    "ridge-cg": (KernelRidge(kernel="rbf"), (10**6, 10, 0)),
-    "ridge-cholesky": (KernelRidge(kernel="rbf"), (2304, 10, 0)),
-    "ridge-centres": (KernelRegressor("squared", solver="exact", n_centers=16384), (10**6, 28, 0)),
-    "sgd": (KernelClassifier(solver="sgd", n_centers=16384), COVTYPE),
-    "newton": (KernelClassifier("logistic", solver="exact", n_centers="all"), (100000, 54, 2)),
-    "joint-hinge": (KernelClassifier(multi_class="joint", solver="exact", n_centers="all"), (20000, 16, 26)),
+    "svc-mnist": (kernax.SVC(), MNIST, [LANES, PREDICTION]),
+    "svc-stored": (kernax.SVC(), (20000, 784, 10), [LANES, "_table_on_device(KernelMatrix)"]),
+    "svc-covtype": (kernax.SVC(memory_budget=500), COVTYPE, ["_advance(Batch)", PREDICTION]),
+    "ridge-cg": (KernelRidge(kernel="rbf"), (10**6, 10, 0), [CG, PREDICTION]),
+    "ridge-cholesky": (KernelRidge(kernel="rbf"), (2304, 10, 0), ["_apply(Cholesky)"]),
+    "ridge-linear": (KernelRidge(), (10**5, 54, 0), ["_solve(RidgeSystem)"]),
+    "ridge-centres": (KernelRegressor("squared", solver="exact", n_centers=16384), (10**6, 28, 0), [CG]),
+    "sgd": (KernelClassifier(solver="sgd", n_centers=16384), COVTYPE, [ROUND, PREDICTION]),
+    "sgd-streamed": (
+        KernelClassifier(solver="sgd", n_centers=1024, memory_budget=200),
+        COVTYPE,
+        ["learn(Learner)"],
+    ),
+    "newton": (KernelClassifier("logistic", solver="exact", n_centers="all"), (100000, 54, 2), [CG]),
+    "joint-hinge": (
+        KernelClassifier(multi_class="joint", solver="exact", n_centers="all"),
+        (20000, 16, 26),
+        ["_advance(JointHinge)"],
+    ),
 }
+
+
+def check_fit(model, shape, expected, card, is_fused):
+    """The text of all the programs, once each has been found sound."""
+    (n_rows, n_features, n_classes), random = shape, np.random.default_rng(0)
+    X = random.random((n_rows, n_features), np.float32)
+    y = np.arange(n_rows) % n_classes if n_classes else random.random(n_rows)
+    texts = []
+    with posing_as(card, is_fused), warnings.catch_warnings(action="ignore"):
+        programs = programs_of(lambda: model.fit(X, y).predict(X), card)
+        assert {program.name for program in programs} >= set(expected)
+        for name, traced, allows_float64 in programs:
+            with jax.enable_x64(allows_float64):
+                texts.append(assert_sound(name, traced, card, budget_in_bytes(model.memory_budget)).hlo)
+    return "".join(texts)
 
 
 def assert_sound(name, traced, card, budget):
     built = build(card, traced)
-    memory = built.memory
-    assert memory.temp_size_in_bytes <= budget, name
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    assert held + memory.temp_size_in_bytes <= card.pool, name
-    assert loose_products(traced.jaxpr) == [], name
-    assert idle_waits(built.hlo) == [], name
-    assert not any(built.spills), name
+    assert faults_of(traced, built, budget, card.pool) == [], name
     return built
-
-
-def check_fit(model, shape, card, is_fused):
-    (n_rows, n_features, n_classes), random = shape, np.random.default_rng(0)
-    X = random.random((n_rows, n_features), np.float32)
-    y = np.arange(n_rows) % n_classes if n_classes else random.random(n_rows)
-    with posing_as(card, is_fused), warnings.catch_warnings(action="ignore"):
-        programs = programs_of(lambda: model.fit(X, y).predict(X), card)
-        assert len(programs) >= 2, "a fit and a prediction"
-        for name, traced, allows_float64 in programs:
-            with jax.enable_x64(allows_float64):
-                yield assert_sound(name, traced, card, budget_in_bytes(model.memory_budget))
 
 
 @pytest.mark.parametrize("name", FITS)
 def test_fit_and_prediction(name, card):
-    assert not any(built.spills for built in check_fit(*FITS[name], card, is_fused=False))
+    assert "mosaic_gpu" not in check_fit(*FITS[name], card, is_fused=False)
 
 
 def test_fused_class_pairs(card):
     is_fused = card.capability >= AMPERE
-    programs = list(check_fit(kernax.NuSVC(nu=0.1), (50000, 32, 10), card, is_fused))
-    for kernel in "fused_product", "fused_loop":
-        assert any(kernel in built.hlo for built in programs) == is_fused
+    text = check_fit(kernax.NuSVC(nu=0.1), (50000, 32, 10), [LANES, PREDICTION], card, is_fused)
+    assert ("fused_product" in text) == ("fused_loop" in text) == is_fused
+
+
+def test_fused_stochastic_steps(card):
+    is_fused = card.capability >= AMPERE
+    text = check_fit(KernelClassifier(solver="sgd", n_centers=2048), COVTYPE, [ROUND], card, is_fused)
+    assert ("fused_product" in text) == is_fused
+
+
+def test_interior_point_method(card, float64):
+    """The joint hinge turns to it only after more moves than a dry run makes, but a trace holds it."""
+
+    def coefficients(X, y):
+        return kernax.fit(kernels.RBF(0.1), losses.MulticlassHinge(), X, y, solver="exact").coef
+
+    X, y = (jax.ShapeDtypeStruct((20000, width), float) for width in (16, 26))
+    with posing_as(card, is_fused=False):
+        built = assert_sound("interior", trace_for(card, coefficients, X, y), card, budget_in_bytes(None))
+    assert "potrf" in built.hlo
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,16 @@ def test_a_crash_or_a_hang_costs_only_its_own_job(tmp_path):
     assert list(map(json.loads, path.read_text().splitlines())) == results
 
 
+def name_store(report):
+    report({"store": os.environ["KERNAX_CACHE"]})
+
+
+def test_each_run_has_a_store_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNAX_CACHE", str(tmp_path))
+    (result,) = run_jobs([Job("store", name_store, 60)], 60, tmp_path / "results.jsonl", print)
+    assert not os.path.exists(result["store"])
+
+
 def test_jobs_past_the_deadline_are_named(tmp_path):
     results = run_jobs([Job("late", succeed, 60)], 0, tmp_path / "results.jsonl", print)
     assert results == [{"job": "late", "left_out": "no time left"}]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from cards import build, trace_for
 from dry_run import posing_as
-from faults import idle_waits, loose_products
+from faults import faults_of
 from jax import lax
 from samples import kernel_of
 
@@ -18,11 +18,25 @@ from kernax.fused.tiling import Tiling
 VECTOR = jax.ShapeDtypeStruct((1152,), np.float32)
 
 
-def test_loose_product_is_found():
+def faults_in(function, card, *arguments, budget=2**30, pool=2**30):
+    traced = trace_for(card, function, *arguments)
+    return faults_of(traced, build(card, traced), budget, pool)
+
+
+def test_excess_memory_is_found(card):
+    def through_a_square(x):
+        return lax.optimization_barrier(x[:, None] * x).sum(0)
+
+    temporaries, total = faults_in(through_a_square, card, VECTOR, budget=2**20, pool=2**22)
+    assert "over the budget" in temporaries and "over the card's" in total
+
+
+def test_loose_product_is_found(card):
     def products(x):
         return lax.fori_loop(0, 3, lambda _, y: y * (x @ y), jnp.dot(x, x, precision="highest") * x)
 
-    assert len(loose_products(jax.make_jaxpr(products)(VECTOR))) == 1
+    (fault,) = faults_in(products, card, VECTOR)
+    assert "no stated precision" in fault
 
 
 def halve(x):
@@ -44,12 +58,12 @@ def halve(x):
     ids=["each-step", "branch", "bursts"],
 )
 def test_idle_wait_is_found(loop, n_faults, card):
-    assert len(idle_waits(build(card, trace_for(card, loop, VECTOR)).hlo)) == n_faults
+    assert [fault.split(":")[0] for fault in faults_in(loop, card, VECTOR)] == ["waits for the host"] * n_faults
 
 
 def test_spill_is_found(card):
     X = jax.ShapeDtypeStruct((1024, 4), np.float32)
     product = functools.partial(fused_matvec, card.hardware(is_fused=True), tiling=Tiling(2, 128, 2))
     with posing_as(card, is_fused=True):
-        traced = trace_for(card, product, kernel_of("exponential", 4), X, X, X, np.int32([0, 0]))
-        assert build(card, traced).spills[0] > 0
+        (fault,) = faults_in(product, card, kernel_of("exponential", 4), X, X, X, np.int32([0, 0]))
+    assert "spills" in fault
