@@ -36,7 +36,8 @@ def _serve(connection, store):
             job.run(connection.send)
         except Exception as error:
             traceback.print_exc()
-            connection.send({"fault": f"failed: {type(error).__name__}: {str(error)[:200]}"})
+            message = " ".join(str(error).split())[:200]
+            connection.send({"fault": f"failed: {type(error).__name__}: {message}"})
         connection.send(None)
 
 

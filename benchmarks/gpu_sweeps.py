@@ -52,6 +52,7 @@ def working_sets(setting, report):
     from kernax.solvers.dual.problem import Variables
     from kernax.solvers.dual.working_set import solve_working_set
 
+    jax.config.update("jax_enable_x64", True)  # for every thread, since the interpreter has its own
     for length, is_fused in itertools.product(setting.size((1152, 576, 288), (288,)), (True, False)):
         X = np.random.default_rng(0).standard_normal((length, 8))
         block = np.exp(-((X[:, None] - X) ** 2).sum(-1) / 8).astype(np.float32)
@@ -60,7 +61,7 @@ def working_sets(setting, report):
         variables = Variables(
             np.arange(length, dtype=np.int32), y, *box, zeros, zeros, zeros.astype(np.int32)
         )
-        with using(setting.hardware()._replace(is_fused=is_fused)), jax.enable_x64(True), full_precision():
+        with using(setting.hardware()._replace(is_fused=is_fused)), full_precision():
             limits = np.float64(0.02), np.int32(setting.size(100 * length, 8))
             operands = jax.device_put((block, variables, zeros, y, *limits))
             solve = jax.jit(functools.partial(solve_working_set, n_groups=1))
@@ -68,3 +69,4 @@ def working_sets(setting, report):
             warm = best_of_three(lambda solve=solve, operands=operands: int(solve(*operands)[1]))
         method = "fused SMO" if is_fused else "plain XLA"
         report({"warm": warm, "note": f"{length} variables, {method}: {n_steps / warm:.3g} steps/s"})
+    jax.config.update("jax_enable_x64", False)

@@ -105,17 +105,26 @@ def test_gradient(options, card):
         assert_sound("gradient", traced, card, budget_in_bytes(None))
 
 
-@pytest.mark.parametrize("kernel", [kernels.Linear(), kernels.RBF(0.1)], ids=["linear", "centres"])
-def test_exact_fits_on_features_state_their_precision(kernel, card):
+@pytest.mark.parametrize(
+    ("kernel", "loss", "options"),
+    [
+        (kernels.Linear(), losses.Hinge(), {"solver": "exact"}),
+        (kernels.Linear(), losses.Squared(), {"solver": "exact"}),
+        (kernels.Linear(), losses.Huber(), {}),
+        (kernels.RBF(0.1), losses.Hinge(), {"solver": "exact", "n_centers": 64}),
+        (kernels.RBF(0.1), losses.Squared(), {"solver": "exact", "n_centers": 64}),
+        (kernels.Polynomial(0.1), losses.Squared(), {"solver": "exact"}),
+        (kernels.Cosine(), losses.Logistic(), {"solver": "exact"}),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else type(value).__name__,
+)
+def test_other_traced_fits_state_their_precision(kernel, loss, options, card):
     def total(X, y):
-        options = {} if type(kernel) is kernels.Linear else {"n_centers": 64}
-        return kernax.fit(kernel, losses.Hinge(), X, y, solver="exact", **options)(X).sum()
+        return kernax.fit(kernel, loss, X, y, **options)(X).sum() + kernel(X, X).sum()
 
     with posing_as(card, is_fused=False):
-        assert (
-            loose_products(jax.make_jaxpr(jax.grad(total))(np.ones((300, 20), np.float32), np.ones(300)))
-            == []
-        )
+        jaxpr = jax.make_jaxpr(jax.grad(total))(np.ones((300, 20), np.float32), np.ones(300))
+    assert loose_products(jaxpr) == []
 
 
 def test_long_rows_use_tensor_cores_where_those_are_quicker(card):

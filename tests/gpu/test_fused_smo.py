@@ -6,8 +6,11 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from problems import classification
 from samples import working_set
+from sklearn import svm
 
+import kernax
 from kernax._runtime.hardware import using
 from kernax.fused.launch import is_interpreted
 from kernax.solvers.dual import working_set as choice
@@ -33,6 +36,16 @@ def test_lanes_take_the_steps_of_plain_xla(form, dtype, fused, float64):
         )
     assert found[1].tolist() == expected[1].tolist() == [20, 0]
     assert_allclose(found[0], expected[0], atol=1e-4)
+
+
+def test_a_whole_fit_matches_libsvm(fused, float64):
+    """The interpreter cannot run inside a loop under `vmap`, so class pairs need a card."""
+    X, y = classification(30)
+    X, theirs = X.astype(np.float32), svm.NuSVC(gamma=1.0).fit(X, y)
+    with using(fused):
+        ours = kernax.NuSVC(gamma=1.0).fit(X, y)
+        assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=0.01)
+    assert choice._is_sound.cache_info().currsize == 1
 
 
 def test_is_chosen_once_it_has_passed_its_trial(fused):

@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 import kernax
 from kernax._runtime.hardware import Hardware, using
 
-# A whole fit is too slow to interpret.
+# These are too slow to interpret.
 WAYS = ["plain", "fused"] if Hardware.of(None).is_gpu else ["plain"]
 
 
@@ -45,11 +45,12 @@ def test_ridge(n_rows, budget):
     assert_allclose(ours.predict(X[:200]), theirs.predict(X[:200]), atol=1e-3)
 
 
-@pytest.mark.parametrize(("solver", "tolerance"), [("sgd", 0.05), ("exact", 1e-3)])
-def test_on_centres(solver, tolerance):
+@pytest.mark.parametrize(("solver", "tol", "tolerance"), [("sgd", None, 0.05), ("exact", 1e-5, 1e-3)])
+def test_on_centres(solver, tol, tolerance):
     X, y = regression(1300)
     X, centers = X.astype(np.float32), X[:30].astype(np.float32)
-    model = kernax.fit(kernax.kernels.RBF(0.3), kernax.losses.Squared(), X, y, centers=centers, solver=solver)
+    kernel, loss = kernax.kernels.RBF(0.3), kernax.losses.Squared()
+    model = kernax.fit(kernel, loss, X, y, centers=centers, solver=solver, tol=tol)
     features = Nystroem(gamma=0.3, n_components=30).fit(centers.astype(float))
     theirs = linear_model.Ridge().fit(features.transform(X), y)
     assert_allclose(model(X[:200]), theirs.predict(features.transform(X[:200])), atol=tolerance)

@@ -58,7 +58,19 @@ def halve(x):
     ids=["each-step", "branch", "bursts"],
 )
 def test_idle_wait_is_found(loop, n_faults, card):
-    assert [fault.split(":")[0] for fault in faults_in(loop, card, VECTOR)] == ["waits for the host"] * n_faults
+    assert [fault.split(":")[0] for fault in faults_in(loop, card, VECTOR)] == [
+        "waits for the host"
+    ] * n_faults
+
+
+def test_race_is_found(plain, monkeypatch):
+    """Without its fence, the fused product may refill a stage that it is still reading."""
+    monkeypatch.setattr("kernax.fused.strips.plgpu.commit_smem", lambda: None)
+    monkeypatch.setattr("kernax.fused.matvec.PROGRAMS", 1)
+    X = np.ones((320, 1), np.float32)
+    product = functools.partial(fused_matvec, plain._replace(is_fused=True), kernel_of("rbf", 1))
+    with pytest.raises(Exception, match="RACE DETECTED"):
+        jax.jit(product)(X[:1], X, X, np.int32([1, 320])).block_until_ready()
 
 
 def test_spill_is_found(card):
