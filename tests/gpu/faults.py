@@ -97,7 +97,7 @@ def idle_waits(hlo):
 
     def work(instruction):
         """In waits that it would hide."""
-        if "mosaic_gpu" in instruction.details:
+        if "mosaic_gpu" in instruction.details or "cusolver" in instruction.details:  # each is a whole method
             return 1
         inside = [own for name in instruction.callees for own in computations[name]]
         if instruction.operation in ("while", "conditional", "call", "async-start"):

@@ -25,7 +25,12 @@ FITS = {
     "ridge-cg": (KernelRidge(kernel="rbf"), (10**6, 10, 0), [CG, PREDICTION]),
     "ridge-cholesky": (KernelRidge(kernel="rbf"), (2304, 10, 0), ["_apply(Cholesky)"]),
     "ridge-linear": (KernelRidge(), (10**5, 54, 0), ["_solve(RidgeSystem)"]),
-    "ridge-centres": (KernelRegressor("squared", solver="exact", n_centers=16384), (10**6, 28, 0), [CG]),
+    # This budget is an 8 GB card's.
+    "ridge-centres": (
+        KernelRegressor("squared", solver="exact", n_centers=100000, memory_budget="3GB"),
+        (10**6, 28, 0),
+        [CG],
+    ),
     "sgd": (KernelClassifier(solver="sgd", n_centers=16384), COVTYPE, [ROUND, PREDICTION]),
     "sgd-streamed": (
         KernelClassifier(solver="sgd", n_centers=1024, memory_budget=200),
