@@ -8,20 +8,20 @@ CARDS ?= h100 rtx4090 t4
 # pip leaves the byte code to the first import, since most modules are never imported.
 CHECK := JAX_PLATFORMS=cpu KERNAX_CACHE=off PYTHONDONTWRITEBYTECODE= \
 	$(GPU_PYTHON) -m pytest -q --tb=short -p no:cacheprovider --confcutdir tests/gpu
-INTERPRETED := fused_product fused_smo descent runner
+# Turing has no fused kernels. The longest parts come first, so that two cores finish together.
+PARTS := $(CARDS:%=programs-for-%) interpreted $(patsubst %,kernels-for-%,$(filter-out t4,$(CARDS)))
 
 check-gpu: $(GPU_VENV)/.has-check-gpu
-	$(MAKE) --no-print-directory --keep-going --jobs 2 --output-sync $(CARDS:%=check-gpu-for-%) check-gpu-interpreted
+	$(MAKE) --no-print-directory --keep-going --jobs 2 --output-sync $(PARTS:%=check-gpu-%)
 
-check-gpu-for-%:
-	$(CHECK) --card $* tests/gpu/test_compiled_programs.py $(if $(filter t4,$*),,tests/gpu/test_compiled_kernels.py) \
-		$(if $(filter h100,$*),tests/gpu/test_the_checks.py)
+check-gpu-programs-for-%:
+	$(CHECK) --card $* tests/gpu/test_compiled_programs.py
 
 check-gpu-kernels-for-%:
 	$(CHECK) --card $* tests/gpu/test_compiled_kernels.py
 
 check-gpu-interpreted:
-	$(CHECK) $(INTERPRETED:%=tests/gpu/test_%.py)
+	$(CHECK) $(patsubst %,tests/gpu/test_%.py,fused_product fused_smo descent runner the_checks)
 
 $(GPU_VENV)/.has-check-gpu: pyproject.toml
 	$(PYTHON) -m venv $(GPU_VENV)

@@ -54,7 +54,8 @@ def as_one_kernel(loop: Callable[..., Any], hardware: Hardware, constants: Any, 
         return reference if like.ndim else reference[0]
 
     def body(*references: Any) -> None:
-        fixed, state = jax.tree.map(read, structure.unflatten(references[: len(inputs)]), (constants, start))
+        given = jax.tree.unflatten(structure, references[: len(inputs)])
+        fixed, state = jax.tree.map(read, given, (constants, start))
         state = jax.tree.map(lambda leaf: InRegisters.whole(leaf) if leaf.shape else leaf, state)
         for result, value in zip(references[len(inputs) :], loop(InRegisters, fixed, state), strict=True):
             result[... if value.ndim else 0] = value

@@ -87,9 +87,8 @@ def fused_matvec(
     # Only the metric can be a vector, and that is applied to the rows beforehand.
     numbers = jnp.array([0 if jnp.ndim(leaf) else leaf for leaf in leaves] or [0], jnp.float32)
     one = np.float32(1)
-    operations = operations_in(
-        entries, structure.unflatten([one] * len(leaves)), *[one] * (1 if by_differences else 3)
-    )
+    terms = [one] * (1 if by_differences else 3)
+    operations = operations_in(entries, jax.tree.map(lambda _: one, kernel), *terms)
     is_quick = COARSE_WHEN_QUICK.isdisjoint(operations)
     is_light = is_quick and len(operations) <= SHORT_FORMULA and breadth <= 2 and not by_differences
     tiling = tiling or choose_tiling(hardware, n_features, is_light)

@@ -192,7 +192,8 @@ def _add(total_and_remainder: tuple[Array, Array], term: Array) -> tuple[Array, 
 
 
 def _swizzled(depth: int) -> tuple[Any, Any]:
-    return plgpu.TilingTransform((8, depth)), plgpu.SwizzleTransform(2 * depth)
+    # JAX leaves a method of these undefined, which only mypy minds.
+    return plgpu.TilingTransform((8, depth)), plgpu.SwizzleTransform(2 * depth)  # type: ignore[abstract]
 
 
 def _plain_mma(total: Array, x: Array, z: Array) -> Array:

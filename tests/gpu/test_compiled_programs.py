@@ -20,7 +20,11 @@ PREDICTION = "_group_products(KernelMatrix)"
 # An estimator; its rows, features and classes; and programs that it must be seen to reach.
 FITS = {
     "svc-mnist": (kernax.SVC(), MNIST, [LANES, PREDICTION]),
-    "svc-stored": (kernax.SVC(), (20000, 784, 10), [LANES, "_table_on_device(KernelMatrix)"]),
+    "svc-stored": (
+        kernax.SVC(memory_budget="9GB"),
+        (20000, 784, 10),
+        [LANES, "_table_on_device(KernelMatrix)"],
+    ),
     "svc-covtype": (kernax.SVC(memory_budget=500), COVTYPE, ["_advance(Batch)", PREDICTION]),
     "ridge-cg": (KernelRidge(kernel="rbf"), (10**6, 10, 0), [CG, PREDICTION]),
     "ridge-cholesky": (KernelRidge(kernel="rbf"), (2304, 10, 0), ["_apply(Cholesky)"]),
