@@ -91,7 +91,7 @@ def fused_matvec(
     operations = operations_in(entries, jax.tree.map(lambda _: one, kernel), *terms)
     is_quick = COARSE_WHEN_QUICK.isdisjoint(operations)
     is_light = is_quick and len(operations) <= SHORT_FORMULA and breadth <= 2 and not by_differences
-    tiling = tiling or choose_tiling(hardware, n_features, is_light)
+    tiling = tiling or choose_tiling(hardware, n_features, is_light, breadth)
 
     X, Z = _pad(X, 0, tiling.height, "edge"), _pad(Z, 0, tiling.width, "edge")
     metric = kernel.metric if isinstance(kernel, EuclideanKernel) else 1.0

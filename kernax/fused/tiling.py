@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
         return self.n_strips * STRIP
 
 
-def choose_tiling(hardware: Hardware, n_features: int, is_light: bool) -> Tiling:
+def choose_tiling(hardware: Hardware, n_features: int, is_light: bool, breadth: int = 1) -> Tiling:
     """The largest tiles that spill no registers and let several programs share a multiprocessor.
 
     Light work is a short formula and one or two vectors. These sizes come from the compiler's figures,
@@ -35,6 +35,6 @@ def choose_tiling(hardware: Hardware, n_features: int, is_light: bool) -> Tiling
         return Tiling(2 if n_features <= 16 else 1, 64 if n_features <= 64 else 32, 2)
     if n_features <= 16:  # the formula takes the time, and more programs hide its latency
         return Tiling(2, 64, 3)
-    return (
-        Tiling(2, 128, 2) if n_features <= 32 else Tiling(2, 64, 2) if n_features <= 64 else Tiling(1, 64, 2)
-    )
+    if n_features <= 32 and breadth == 1:
+        return Tiling(2, 128, 2)
+    return Tiling(2 if n_features <= 64 else 1, 64, 2)

@@ -20,6 +20,7 @@ KERNELS = {
 # A kernel, its features and its vectors: each tiling, then exact differences, then groups of vectors.
 PRODUCTS = [
     ("rbf", 8, 1),
+    ("rbf", 32, 1),
     ("rbf", 32, 2),
     ("per-feature", 54, 1),
     ("rbf", 128, 1),
