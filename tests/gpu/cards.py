@@ -77,7 +77,7 @@ def device_for(card):
 
 def trace_for(card, function, *arguments, donated=()):
     """`arguments` may be arrays or only their types."""
-    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh([device_for(card)], "card"), jax.P())
+    sharding = jax.sharding.SingleDeviceSharding(device_for(card))
 
     def placed(leaf):
         own = leaf if hasattr(leaf, "weak_type") else jax.typeof(leaf)
