@@ -77,7 +77,7 @@ def device_for(card):
 
 def trace_for(card, function, *arguments, donated=()):
     """`arguments` may be arrays or only their types."""
-    sharding = jax.sharding.SingleDeviceSharding(device_for(card))
+    sharding = jax.sharding.make_single_device_sharding(device_for(card))
 
     def placed(leaf):
         own = leaf if hasattr(leaf, "weak_type") else jax.typeof(leaf)
