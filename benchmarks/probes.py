@@ -68,10 +68,9 @@ def optimality(folder):
         for C in (0.01, 0.1, 1, 10, 100):
             best = _optimum(loss, X, y, C, gamma)
             for unit in [1] if loss == "hinge" else [1, 1e-4, 1e4]:
-                # Setting max_iter rules out the exact finish.
                 shared = {
                     "C": C * unit if loss == "epsilon_insensitive" else C,
-                    "max_iter": 256,
+                    "solver": "sgd",
                     "random_state": 0,
                 }
                 model = (

@@ -77,6 +77,26 @@ def defaults(folder):
             print_row(case.data, type(model).__name__, f"{elapsed:.0f}", count, limit, f"{error:.4f}")
 
 
+def time_limits(folder):
+    """How closely `max_time` holds on 300,000 rows, in a new process."""
+    if not is_available("covtype", folder):
+        return
+    two_classes = CASES["sgd-covtype"]._replace(rows=300_000)
+    shared = {"gamma": 0.25, "random_state": 0}
+    jobs = [
+        (kernax.KernelClassifier(C=10, **shared), two_classes, (10, 42, 120)),
+        (kernax.KernelClassifier(C=10, n_centers=16384, **shared), two_classes, (20,)),
+        (kernax.SVC(C=10, **shared), two_classes, (10,)),
+        (kernax.SVC(C=10, **shared), two_classes._replace(positive=None), (20,)),
+        (kernax.KernelRidge(kernel="rbf", **shared), two_classes._replace(estimator="KernelRidge"), (20,)),
+    ]
+    print("\n| Model | Limit (s) | Fit (s) | Ended with | Test error |\n|---|--:|--:|---|--:|")
+    for model, case, limits in jobs:
+        for limit in limits:
+            fitted, elapsed, _, error = fit_alone(model.set_params(max_time=limit), load, case, folder)
+            print_row(type(model).__name__, limit, f"{elapsed:.1f}", fitted.plan_.title, f"{error:.4f}")
+
+
 def _from_file(path, n_rows):
     X, y = np.load(f"{path}/X.npy", mmap_mode="r"), np.load(f"{path}/y.npy")
     return X[:n_rows], y[:n_rows], X[-20000:], y[-20000:]
@@ -116,4 +136,10 @@ def falkon(folder):
         print_row(name, f"{elapsed:.1f}", megabytes, f"{error:.4f}")
 
 
-PROBES = {"centres": centres, "defaults": defaults, "memmap": memmap, "falkon": falkon}
+PROBES = {
+    "centres": centres,
+    "defaults": defaults,
+    "memmap": memmap,
+    "falkon": falkon,
+    "time-limits": time_limits,
+}

@@ -5,6 +5,7 @@ __lazy_modules__ = [
     "kernax",
     "kernax.estimators.classifier",
     "kernax.estimators.kernel_ridge",
+    "kernax.estimators.one_class",
     "kernax.estimators.regressor",
     "kernax.estimators.svc",
     "kernax.estimators.svr",
@@ -21,9 +22,10 @@ __version__ = "0.2.0"
 from kernax import io, kernels, losses, plot
 from kernax.estimators.classifier import KernelClassifier
 from kernax.estimators.kernel_ridge import KernelRidge
+from kernax.estimators.one_class import OneClassSVM
 from kernax.estimators.regressor import KernelRegressor
 from kernax.estimators.svc import SVC, NuSVC
-from kernax.estimators.svr import SVR, NuSVR, OneClassSVM
+from kernax.estimators.svr import SVR, NuSVR
 from kernax.fitting import fit
 from kernax.io.archive import load, save
 from kernax.matrices.products import gram, matvec

@@ -4,19 +4,19 @@ import os
 from typing import Literal
 
 import jax
-import optax
 
-from kernax._runtime.arrays import Array, Rows, count_rows, device_namespace, take, widest_float
+from kernax._runtime.arrays import Array, Rows, count_rows, device_namespace, widest_float
 from kernax._runtime.checks import require_positive
 from kernax._runtime.hardware import DeviceChoice, choose_hardware, using
 from kernax._runtime.machine import budget_in_bytes
-from kernax.gradients.rule import DifferentiableFit, Options
+from kernax.gradients.rule import DifferentiableFit
 from kernax.kernels import Kernel, Linear
 from kernax.losses import JointLoss, Loss
 from kernax.matrices.products import as_rows
 from kernax.model import Model
+from kernax.solvers.driver import Transformation
 from kernax.training.arguments import Arguments
-from kernax.training.growth import check_n_centers
+from kernax.training.task import Options
 
 
 def fit(
@@ -26,7 +26,7 @@ def fit(
     y: Array,
     *,
     C: Array = 1.0,
-    solver: Literal["sgd", "exact"] = "sgd",
+    solver: Literal["auto", "sgd", "exact"] = "auto",
     tol: float | None = None,
     max_iter: int | None = None,
     key: Array | None = None,
@@ -36,7 +36,7 @@ def fit(
     max_centers: int | None = None,
     centers: Rows | None = None,
     init: Model | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Transformation | None = None,
     max_time: float | None = None,
     checkpoint: str | os.PathLike | None = None,
     memory_budget: float | str | None = None,
@@ -56,15 +56,16 @@ def fit(
         y: A target for each row, or a column of them for each of several problems. Binary labels
             are ±1. A joint loss takes one-hot rows or, outside a trace, class numbers from 0.
         C: The weight of the loss against the penalty.
-        solver: "sgd" takes stochastic subgradient steps, and "exact" solves the dual.
+        solver: "sgd" takes stochastic subgradient steps, and "exact" solves the dual. "auto" takes
+            whichever should be the quicker.
         tol: The relative gap at which to stop: by default 1e-2 for "sgd" and 1e-3 for "exact".
-        max_iter: A limit on epochs, or on the exact solver's iterations.
+        max_iter: A limit on epochs or, with solver="exact", on that solver's iterations.
         key: Shuffles the rows, and so chooses the centres. The default is a fixed key.
         sample_weight: The weights w.
         fit_intercept: Whether to fit b, which is not penalised.
-        n_centers: How many rows serve as the centres z. For "sgd", "auto" adds centres until they stop
-            helping on held-out rows, and hands over to the exact solver where that is the quicker.
-            Under `jit` it cannot add any, so where a direct call would, it takes 4,096.
+        n_centers: How many rows serve as the centres z. "auto" adds centres until they stop helping on
+            held-out rows, or uses every row where that is the quicker. Under `jit` it cannot add any,
+            so where a direct call would, it takes 4,096.
         max_centers: The most that "auto" may choose.
         centers: Rows to use as the centres instead.
         init: A model on the same centres to start from.
@@ -83,12 +84,10 @@ def fit(
     >>> bool(model.converged), np.sign(model(np.array([[0.5], [3.5]]))).tolist()
     (True, [-1.0, 1.0])
     """
-    if solver not in ("sgd", "exact"):
-        raise ValueError(f"solver must be 'sgd' or 'exact', but is {solver!r}.")
-    for name, value in ("tol", tol), ("max_iter", max_iter), ("max_time", max_time):
-        if value is not None:
-            require_positive(name, value)
-    check_n_centers(n_centers, max_centers)
+    options = Options(solver, n_centers, max_centers, fit_intercept, tol, max_iter, optimizer)
+    options.validate()
+    if max_time is not None:
+        require_positive("max_time", max_time)
     _check_column_names(X, centers)
     hardware = choose_hardware(device, X)
     with using(hardware):
@@ -101,18 +100,17 @@ def fit(
         None if part is None else device_namespace(part).asarray(part) for part in (y, sample_weight)
     )
     arguments = Arguments(kernel, loss, X, centers, y, sample_weight, C, key, init, tol)
-    options = Options(solver, fit_intercept, n_centers, max_centers, max_iter, optimizer)
-    found = DifferentiableFit(options, hardware, budget, verbose, max_time, checkpoint)(arguments)
+    differentiable = DifferentiableFit(
+        options._replace(tol=None), hardware, budget, verbose, max_time, checkpoint
+    )
+    expansion, intercept, *ending = differentiable(arguments)
 
-    target_shape = found.coef.shape[1:] if y.ndim == 2 or isinstance(loss, JointLoss) else ()
-    coef, centers = found.coef, X if centers is None else centers
-    if found.centers is not None:
-        centers = take(centers, found.centers)
-    elif found.weight_vectors is not None:
-        # Each weight vector serves as a centre, so the model's formula holds as it stands.
-        centers = found.weight_vectors
-    coef, intercept = coef.reshape(len(coef), *target_shape), found.intercept.reshape(target_shape)
-    numbers = (coef, intercept, found.objective, found.converged, found.gap, found.n_iter)
+    centers = X if centers is None else centers
+    if expansion.center_rows is not None or expansion.weight_vectors is not None:
+        centers = expansion.centers(centers)
+    score_shape = expansion.coef.shape[1:] if y.ndim == 2 or isinstance(loss, JointLoss) else ()
+    coef = expansion.coef.reshape(len(expansion.coef), *score_shape)
+    numbers = (coef, intercept.reshape(score_shape), *ending)
     if coef.dtype.itemsize <= widest_float().itemsize:  # JAX would round a wider model
         with using(hardware.local):
             numbers = jax.device_put(numbers)

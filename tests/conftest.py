@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import os
 from pathlib import Path
@@ -6,6 +7,8 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import settings
+
+from kernax._runtime import hardware
 
 # Most of the suite's time is compilation, so its processes share their programs.
 PROGRAMS = Path(__file__).parent.parent / ".pytest_cache"
@@ -56,3 +59,13 @@ def room_for_programs(compilations):
     if compilations and regions.exists() and regions.read_bytes().count(b"\n") > 40000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture
+def resize(monkeypatch):
+    """Change entries of the table of sizes, so that a small problem takes a large one's path."""
+
+    def change(**sizes):
+        monkeypatch.setattr(hardware, "CPU", dataclasses.replace(hardware.CPU, **sizes))
+
+    return change

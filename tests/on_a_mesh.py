@@ -34,7 +34,7 @@ def results(mesh):
     }
     if jax.process_count() == 1:
         svr = kernax.SVR().fit(X, y)
-        assert svr.device_ == "cpu:0,1,2,3" or mesh is None
+        assert svr.device_ == "cpu:0,1,2,3,4" or mesh is None
         assert getattr(X, "_npy_value", None) is None, "X was copied to the host"
         found["estimator"] = svr.predict(X)[:40]
     else:

@@ -7,10 +7,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 import kernax
-from kernax.matrices.source import FLOAT64_ROWS
-from kernax.solvers.dual.solver import WHOLE
-from kernax.solvers.ridge import DIRECT_ROWS
-from kernax.training.growth import FEW_ROWS
+from kernax._runtime.sizes import CPU
 
 N_PROBLEMS = int(os.environ.get("KERNAX_PROBLEMS", "40"))
 KINDS = ["SVC", "SVR", "KernelRidge", "NuSVC", "NuSVR", "OneClassSVM", "KernelClassifier", "KernelRegressor"]
@@ -21,9 +18,9 @@ N_PLAIN = 28
 TELLING_SEEDS = {1849, 2020, 2785}
 # The numbers of rows past which the precision, the working set, the factorisation or the centres change.
 THRESHOLDS = {
-    "KernelRidge": [FLOAT64_ROWS, DIRECT_ROWS],
-    "KernelClassifier": [FLOAT64_ROWS, WHOLE, FEW_ROWS],
-    "KernelRegressor": [FLOAT64_ROWS, WHOLE, FEW_ROWS],
+    "KernelRidge": [CPU.float64_rows, CPU.direct_rows],
+    "KernelClassifier": [CPU.float64_rows, CPU.whole_problem, CPU.few_rows],
+    "KernelRegressor": [CPU.float64_rows, CPU.whole_problem, CPU.few_rows],
 }
 ROUTES = {
     "default": {},
@@ -84,7 +81,9 @@ class Problem:
         if self.is_telling or self.is_plain:
             return n, d
         if self.is_large:
-            n = self.traits.choice(THRESHOLDS.get(self.kind, [FLOAT64_ROWS, WHOLE])) + self.traits.integers(2)
+            n = self.traits.choice(
+                THRESHOLDS.get(self.kind, [CPU.float64_rows, CPU.whole_problem])
+            ) + self.traits.integers(2)
         d = self.traits.choice([1, 2, 3]) if d < 12 else d
         return n, max(d, 2 if self.is_large and self.layout == "rare column" else 1)
 

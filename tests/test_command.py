@@ -123,6 +123,7 @@ def test_a_class_that_svm_train_weighted_zero_has_hardly_any_probability():
     assert_allclose(probabilities.sum(axis=1), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:NuSVC found no margin")
 @pytest.mark.parametrize("flags", ["-w2 10 -w1 2", "-w1 0", "-s 1 -n 0.095", "-b 1"])
 def test_cross_validation_with_a_class_that_some_folds_lack(flags, ours):

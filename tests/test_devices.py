@@ -19,8 +19,8 @@ from sklearn.base import clone
 import kernax
 from kernax._runtime.hardware import Hardware, using
 from kernax._runtime.machine import budget_in_bytes
-from kernax.matrices.source import center_length
-from kernax.training.centers import block_length, preconditioner_bytes
+from kernax._runtime.sizes import GPU
+from kernax.bases.blocks import block_length, preconditioner_bytes
 
 X, y = classification()
 
@@ -68,7 +68,7 @@ def test_every_card_takes_many_centres(gigabytes):
         for n_centers in 5000, 8193, 16384, 50000, 100000:
             block = block_length(n_centers, budget)
             assert preconditioner_bytes(n_centers, block) <= budget
-            assert center_length(n_centers) % (block or 1) == 0
+            assert GPU.center_length(n_centers) % (block or 1) == 0
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def on_one_device():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("n_processes", "n_devices"), [(1, 4), (2, 1)])
+@pytest.mark.parametrize(("n_processes", "n_devices"), [(1, 5), (2, 1)])
 def test_shared_rows_give_the_model_of_one_device(n_processes, n_devices, on_one_device, tmp_path):
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

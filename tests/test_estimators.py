@@ -1,7 +1,6 @@
 """What every estimator owes its users, whichever solver is behind it."""
 
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -28,7 +27,6 @@ from kernax import (
     kernels,
 )
 from kernax.kernels import featurewise
-from kernax.solvers import driver
 
 ESTIMATORS = [
     KernelClassifier(random_state=0),
@@ -198,15 +196,3 @@ def test_bad_input_is_named_and_the_last_model_survives(case, parameters, spoil,
 def test_too_many_centres_are_refused_with_the_size():
     with pytest.raises(MemoryError, match=r"needs [\d,]+ MB.*n_centers"):
         KernelClassifier(n_centers=1000, memory_budget=10).fit(*classification(1100))
-
-
-@pytest.mark.parametrize(
-    ("verbose", "is_watched", "shows"),
-    [(None, False, False), (None, True, True), (True, False, True), (False, True, False)],
-)
-def test_progress_shows_only_when_asked_or_watched(verbose, is_watched, shows, capsys, monkeypatch):
-    monkeypatch.setattr(driver, "SECONDS_BEFORE_PROGRESS", 0)
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_watched)
-    KernelClassifier(verbose=verbose).fit(*classification())
-    assert ("kernax: " in (shown := capsys.readouterr().err)) == shows
-    assert ("gap=" in shown) or not verbose

@@ -30,6 +30,7 @@ def test_every_loss_reaches_its_optimum(loss, fit_intercept):
     assert_optimal(model.fit(X, y, weights), LOSSES[loss], X, y, best, weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["huber", "squared_hinge"])
 def test_many_working_sets_without_an_intercept(loss):
     model, X, y = estimator_and_data(loss, n=2000, solver="exact", fit_intercept=False)
@@ -46,6 +47,7 @@ def test_centres(loss):
     )
 
 
+@pytest.mark.slow
 def test_targets_in_any_units_are_one_batch():
     X, y = regression()
     Y = np.column_stack([y, 1e-6 * y + 5, 1e6 * X[:, 1]])
@@ -87,6 +89,7 @@ def assert_closes_duality_gap(model, X, y):
     assert model.converged_ and np.sum(coef * (labels - model.intercept_)) - penalty > (1 - 1.1e-3) * primal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("C", "gamma", "fit_intercept"), [(1e6, 0.02, True), (1e8, 1e-3, False)])
 def test_joint_hinge_with_a_wide_kernel_at_large_C(C, gamma, fit_intercept):
     X, y = classification(n_classes=4)
@@ -105,6 +108,7 @@ def test_newton_matches_logistic_regression(n_classes, C):
     assert model.n_iter_ < 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("C", [1, pytest.param(1e5, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_newton_at_a_float32_size_meets_its_conditions(n_classes, C):
@@ -117,12 +121,14 @@ def test_newton_at_a_float32_size_meets_its_conditions(n_classes, C):
     assert model.converged_ and np.sum(shortfall * (K @ shortfall)) / 2 < 2e-6 * model.objective_
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("C", "gamma"), [(1, GAMMA), pytest.param(300, 0.2, marks=pytest.mark.slow)])
 def test_joint_hinge_at_a_float32_size_closes_its_duality_gap(C, gamma):
     X, y = classification(1200, n_classes=3)
     assert_closes_duality_gap(KernelClassifier(gamma=gamma, C=C, fit_intercept=False).fit(X, y), X, y)
 
 
+@pytest.mark.slow
 def test_stochastic_steps_are_finished_exactly_at_large_C():
     X, y = classification(300)
     for C in 1e6, np.inf:
@@ -134,6 +140,7 @@ def test_stochastic_steps_are_finished_exactly_at_large_C():
         assert_allclose(model.objective_, objective(LOSSES["hinge"], centers, a, 0, X, y, 0, 2), rtol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "n"),
     [(losses.Hinge(), 120), (losses.Hinge(), 2000), (losses.Logistic(), 120), (losses.Squared(), 120)],
@@ -155,6 +162,7 @@ def test_float32_trace_does_not_claim_what_rounding_forbids():
     assert not fit(X).converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["sgd", "exact"])
 @pytest.mark.parametrize("loss", ["huber", "absolute"])
 def test_gross_outliers_do_not_loosen_the_fit(loss, solver):

@@ -25,6 +25,7 @@ import kernax
 from kernax import kernels
 from kernax.io import read_data, read_libsvm_model, write_libsvm_model
 from kernax.io.data import FormatError, format_rows
+from kernax.io.migrations import migrate
 
 CLEAN = "1 1:0.5 3:-2\n-1\n2 2:1e-3 3:4\n"
 SAVED = Path(__file__).with_name("saved")
@@ -109,11 +110,12 @@ def test_rows_round_trip(folder, table):
     [("SVC", 2), ("SVC", 4), ("NuSVC", 3), ("SVR", 2), ("NuSVR", 2), ("OneClassSVM", 2)],
 )
 def test_models_round_trip_in_both_formats(folder, name, kernel, n_classes):
-    model = getattr(kernax, name)(kernel=kernel)
+    # A smaller ν would leave these overlapping classes no linear margin.
+    model = getattr(kernax, name)(kernel=kernel, **{"nu": 0.9} if name == "NuSVC" else {})
     X, y = classification(n_classes=n_classes)
     X = X @ X.T if kernel == "precomputed" else X
     model.set_params(**{"probability": True} if is_classifier(model) else {}).fit(X, y)
-    model._label_order = np.roll(np.arange(n_classes)[::-1], n_classes // 3)
+    model.label_order_ = np.roll(np.arange(n_classes)[::-1], n_classes // 3)
     write_libsvm_model(model, folder / "model")
     kernax.save(model, folder / "model.npz")
     for loaded in read_libsvm_model(folder / "model", X.shape[1]), kernax.load(folder / "model.npz"):
@@ -287,3 +289,11 @@ def test_files_of_version_one_still_open(name):
     assert_allclose(
         model(expected["X"]) if name == "Model" else scores(model, expected["X"]), expected[name], atol=1e-5
     )
+
+
+def test_version_one_is_migrated_to_what_its_parameters_meant():
+    assert kernax.load(SAVED / "KernelClassifier.npz").solver == "auto"
+    assert kernax.load(SAVED / "SVC.npz").label_order_.tolist() == [0, 1, 2]
+    parts = {"attributes": {}, "state": {"center_index": "index"}, "expansion": {"centers": "none"}}
+    limited = migrate(parts | {"parameters": {"solver": "sgd", "max_iter": 9, "kernel": "precomputed"}}, 1)
+    assert limited["parameters"]["solver"] == "sgd" and limited["expansion"]["centers"] == "index"

@@ -21,11 +21,11 @@ def hinge_objective(model, C, gamma=0.4):
     return objective(LOSSES["hinge"], model.centers, model.coef, model.intercept, X, y, C, gamma)
 
 
+@pytest.mark.slow
 def test_direct_jitted_and_mapped_steps_all_reach_the_optimum():
-    """With `max_iter` set, the exact solver cannot take over."""
 
     def fit(C, gamma, key):
-        return kernax.fit(RBF(gamma), Hinge(), X, y, C=C, key=key, n_centers="all", max_iter=1024)
+        return kernax.fit(RBF(gamma), Hinge(), X, y, C=C, key=key, n_centers="all", solver="sgd")
 
     Cs, gammas, keys = jnp.array([0.5, 20.0]), jnp.array([0.4, 1.0]), jax.random.split(jax.random.key(0))
     mapped = jax.jit(jax.vmap(fit))(Cs, gammas, keys)
@@ -45,9 +45,12 @@ def test_constants_under_jit_and_given_centres():
     )
 
 
+@pytest.mark.slow
 def test_float32_trace_does_not_claim_what_rounding_forbids():
     X, y = regression()
-    assert not jax.jit(lambda X: kernax.fit(RBF(0.01), Huber(), X, y, C=1e8, max_iter=60))(X).converged
+    assert not jax.jit(lambda X: kernax.fit(RBF(0.01), Huber(), X, y, C=1e8, solver="sgd", max_iter=60))(
+        X
+    ).converged
 
 
 def test_rows_of_weight_zero_are_absent():
@@ -59,6 +62,7 @@ def test_rows_of_weight_zero_are_absent():
     )
 
 
+@pytest.mark.slow
 def test_class_numbers_and_the_linear_kernel():
     X, labels = classification(n_classes=3)
     model = kernax.fit(Linear(), Softmax(), X, labels)
@@ -70,7 +74,7 @@ def test_class_numbers_and_the_linear_kernel():
 
 def test_a_fit_out_of_time_resumes_from_its_checkpoint(tmp_path):
     def fit(**options):
-        return kernax.fit(RBF(0.4), Hinge(), X, y, C=20.0, n_centers="all", max_iter=1024, **options)
+        return kernax.fit(RBF(0.4), Hinge(), X, y, C=20.0, n_centers="all", solver="sgd", **options)
 
     hurried = fit(max_time=1e-9, checkpoint=tmp_path)
     assert not hurried.converged and any(tmp_path.iterdir())

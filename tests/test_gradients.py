@@ -110,6 +110,7 @@ def test_against_scikit_learns_refits(name, float64):
     assert_matches_differences(jax.grad(ours)(point), theirs, point, step=3e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hinge", "softmax", "huber", "squared"])
 def test_centres(name, float64):
     point, labels = point_for(name)
@@ -117,6 +118,7 @@ def test_centres(name, float64):
     assert_matches_differences(jax.grad(function)(point), function, point)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -134,6 +136,7 @@ def test_other_models(name, options, float64):
     assert_matches_differences(jax.grad(function)(point), function, point)
 
 
+@pytest.mark.slow
 def test_a_kernel_with_a_zero_diagonal(float64):
     point, labels = point_for("hinge")
     point |= {name: np.exp(point[name]) for name in ("X", "new")}
@@ -141,6 +144,7 @@ def test_a_kernel_with_a_zero_diagonal(float64):
     assert_matches_differences(jax.grad(function)(point), function, point)
 
 
+@pytest.mark.slow
 def test_several_targets(float64):
     point, _ = point_for("epsilon_insensitive")
     point["y"] = np.column_stack([point["y"], point["X"][:, 1] ** 2])
@@ -163,6 +167,7 @@ def test_float32_at_a_realistic_size(name, is_traced):
         assert np.linalg.norm(gradient[key] - expected[key]) < 0.02 * np.linalg.norm(expected[key]), key
 
 
+@pytest.mark.slow
 def test_jit_and_vmap_over_settings_and_folds(float64):
     X, y = classification(60)
     folds = np.arange(60) % 3 == np.arange(3)[:, None]
@@ -198,8 +203,7 @@ def test_stochastic_fits_point_the_same_way(name, n_centers, loss):
     new_y = np.eye(3)[new_y] if name == "joint_hinge" else new_y
 
     def held_out_loss(logs, loss, solver):
-        # With `max_iter` set, the exact solver cannot take over.
-        options = {"solver": solver, "n_centers": n_centers, "max_iter": 1024 if solver == "sgd" else None}
+        options = {"solver": solver, "n_centers": n_centers}
         model = kernax.fit(RBF(jnp.exp(logs[:3])), loss(0.3), X, y, C=jnp.exp(logs[3]), **options)
         return LOSSES[name](0.3).value(new_y, model(new_X)).mean()
 
@@ -221,7 +225,7 @@ DEFAULT_FITS = [
 def test_default_fits_have_the_true_gradient_with_and_without_jit(name, options):
     point, labels = point_for(name)
     point["C"] = 30.0
-    derive = jax.grad(outcome(name, labels, solver="sgd", tol=None, **options))
+    derive = jax.grad(outcome(name, labels, solver="auto", tol=None, **options))
     for gradient in derive(point), jax.jit(derive)(point):
         with jax.enable_x64(True):
             gradient = jax.tree.map(np.asarray, gradient)

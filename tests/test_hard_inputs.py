@@ -37,10 +37,9 @@ from kernax import (
     NuSVR,
     OneClassSVM,
 )
+from kernax._runtime.progress import Progress
 from kernax.kernels import RBF
-from kernax.solvers import driver
 
-# With a limit on epochs, steps that fail are not finished by the exact solver, which would hide them.
 STEPS_ONLY = {"solver": "sgd", "n_centers": "all", "max_iter": 100_000, "random_state": 0}
 SGD_CLASSIFIER, SGD_REGRESSOR = KernelClassifier(**STEPS_ONLY), KernelRegressor(**STEPS_ONLY)
 ESTIMATORS = [
@@ -375,21 +374,22 @@ def test_worker_processes_give_the_results_of_taking_turns():
     assert_array_equal(*(search.cv_results_["mean_test_score"] for search in searches))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
-    [SVR(C=1e6, tol=1e-9), *slow([KernelRegressor(max_iter=10**6, tol=1e-12, n_centers=64)])],
+    [SVR(C=1e6, tol=1e-9), KernelRegressor(solver="sgd", max_iter=10**6, tol=1e-12, n_centers=64)],
     ids=repr,
 )
 def test_ctrl_c_stops_a_fit_at_its_next_step(model, monkeypatch):
     reports = []
 
-    def report(progress, status):
+    def report(progress, status, share_done=None):
         reports.append(status)
         if len(reports) == 1:
             interrupter = threading.Thread(target=_thread.interrupt_main)
             interrupter.start(), interrupter.join()
 
-    monkeypatch.setattr(driver.Progress, "report", report)
+    monkeypatch.setattr(Progress, "report", report)
     with pytest.raises(KeyboardInterrupt):
         (model := clone(model)).fit(*regression(2000))
     assert len(reports) == 1 and not reports[0].done and not hasattr(model, "dual_coef_")

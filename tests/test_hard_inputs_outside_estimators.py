@@ -23,7 +23,6 @@ def solver(request):
 
 @pytest.fixture
 def fit(solver):
-    """With a limit on epochs, steps that fail are not finished by the exact solver, which would hide them."""
     limit = 100_000 if solver == "sgd" else None
     return functools.partial(kernax.fit, solver=solver, n_centers="all", max_iter=limit)
 

@@ -59,6 +59,7 @@ PEERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", sorted(seeds(0.06), key=lambda seed: seed % 6))
 def test_streams(seed):
     random, (loss, kernel) = np.random.default_rng([seed, 3]), STREAMS[seed % 6]

@@ -14,7 +14,7 @@ from scipy import sparse
 from sklearn import svm
 from sklearn.base import clone, is_classifier
 
-from kernax.matrices.source import FLOAT64_ROWS
+from kernax._runtime.sizes import CPU
 
 
 def dual_parts(problem, model):
@@ -129,7 +129,7 @@ def changes_that_apply(problem):
 
 def check_an_invariance(problem, model):
     X, y, weights, other = problem.X, problem.y, problem.weights, clone(model)
-    is_float64 = len(y) <= FLOAT64_ROWS
+    is_float64 = len(y) <= CPU.float64_rows
     expected, new, tolerance = scores(model, X), X, 1e-7 if is_float64 else 1e-3
     change = problem.random.choice(changes_that_apply(problem))
     if change == "order":
@@ -177,7 +177,7 @@ def test_random_problem(seed):
         check_no_margin(problem, model)
         return
     assert model.converged_
-    assert len(problem.y) > FLOAT64_ROWS or model._expansion.dtype == np.float64
+    assert len(problem.y) > CPU.float64_rows or model.model_.precision == "float64"
     if problem.kind == "KernelRidge":
         expected = problem.K @ np.linalg.solve(
             problem.K + np.diag(1 / (problem.C * problem.weights)), problem.y

@@ -62,6 +62,7 @@ def test_many_targets_are_solved_directly_in_tiles():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [130, 3000])
 def test_each_target_has_its_own_alpha(n):
     X, y = regression(n)
@@ -114,6 +115,7 @@ def test_stopping_early_is_reported():
         assert not KernelRidge(1e-3, kernel="rbf", gamma=30, max_iter=2).fit(X, y).converged_
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n_features", "gamma"), [(1, 0.1), (2, 0.1), (1, 300.0)])
 def test_crowded_centres_give_the_model_of_all_rows(n_features, gamma):
     random = np.random.default_rng(0)
@@ -134,6 +136,7 @@ def test_iteration_is_accurate_to_the_targets_spread(trouble):
     assert_allclose(model.predict(X[1:300]), expected, atol=3e-3 * y.std())
 
 
+@pytest.mark.slow
 def test_offset_targets_on_centres():
     X, y = regression(3000)
     model = KernelRidge(0.1, kernel="rbf", gamma=0.3, n_centers=60, random_state=0).fit(X, y + 1e5)

@@ -19,11 +19,13 @@ import kernax
 from kernax import SVC, KernelClassifier, KernelRegressor, KernelRidge
 from kernax._runtime import checkpoint, machine
 from kernax._runtime.arrays import FLOAT32, FLOAT64
+from kernax._runtime.progress import Progress
 from kernax.bases.basis import Centers
+from kernax.bases.blocks import block_length
 from kernax.matrices.source import Source
 from kernax.solvers import driver
-from kernax.training import basis, growth, streaming
-from kernax.training.centers import block_length
+from kernax.training.sampling import hold_out
+from kernax.training.task import Options, Task
 
 
 def true_objective(model, loss, X, y):
@@ -34,15 +36,15 @@ def true_objective(model, loss, X, y):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("C", [1e-3, 10.0])
-def test_blocks_of_centres_reach_the_objective_of_whole_matrices(C, monkeypatch):
+def test_blocks_of_centres_reach_the_objective_of_whole_matrices(C, resize):
     X, y = classification(6000, d=5)
     model = KernelClassifier(C=C, gamma=0.5, n_centers=500, max_iter=100, random_state=0)
     whole = clone(model).fit(X, y)
-    monkeypatch.setattr(basis, "block_length", lambda *_: 64)
+    resize(few_centers=64, whole_centers=64, blocks=(64,))
     model.set_params(warm_start=True).fit(X, y)
     assert_array_equal(model.centers_, whole.centers_)
     assert_allclose([model.objective_, true_objective(model, "hinge", X, y)], whole.objective_, rtol=0.01)
-    assert model.solver_ == whole.solver_ == "sgd"
+    assert model.solver_ == whole.solver_ == "sgd" and (model.plan_.block, whole.plan_.block) == (64, None)
     assert model.n_iter_ >= model.fit(X, y).n_iter_
 
 
@@ -75,6 +77,7 @@ def test_ridge_on_centres_is_ridge_on_their_features(fit_intercept, alpha):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("convert", [np.asarray, sparse.csr_array])
 def test_own_centres_are_used(convert):
     X, y = regression(200)
@@ -85,32 +88,29 @@ def test_own_centres_are_used(convert):
     assert_allclose(model.predict(X), Ridge().fit(design, y).predict(design), atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_rare_class_is_among_the_centres_and_the_held_out_rows():
     X, y = classification(10000)
     X[:10], y[:10] = 8 + X[:10] / 10, 5
     model = KernelClassifier(n_centers=32, multi_class="ovr", random_state=0).fit(X, y)
     assert (model.centers_ > 7).all(1).any() and (model.predict(X[:10]) == 5).all()
-    rare_first = kernax.training.task.Task(
-        Source(None, X, np.arange(10000), 0),
-        kernax.losses.Hinge(),
-        np.where(y == 5, 1, -1)[:, None],
-        np.ones(10000),
-        1.0,
-    )
-    assert np.sum(growth._hold_out(rare_first) < 10) == 5
+    signs, source = np.where(y == 5, 1, -1)[:, None], Source(None, X, np.arange(10000), 0)
+    rare_first = Task(source, None, kernax.losses.Hinge(), signs, np.ones(10000), 1.0, Options())
+    assert np.sum(hold_out(rare_first) < 10) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("frequency", "options", "limit"),
-    [(1, {}, "held-out loss"), (8, {"max_centers": 100}, "max_centers"), (8, {"max_iter": None}, "all rows")],
+    [(1, {}, "held-out loss"), (8, {"max_centers": 100}, "max_centers"), (8, {"solver": "auto"}, "all rows")],
 )
-def test_auto_grows_until_it_has_a_reason_to_stop(frequency, options, limit, monkeypatch):
-    monkeypatch.setattr(growth, "FIRST_CENTERS", 16)
-    monkeypatch.setattr(growth, "EXACT_ROWS", 0)
+def test_auto_grows_until_it_has_a_reason_to_stop(frequency, options, limit, resize):
+    resize(first_centers=16, exact_rows=0)
     X = np.random.default_rng(0).uniform(-1, 1, size=(5000, 2))
     y = np.sin(frequency * X).prod(1) + 0.1 * np.random.default_rng(1).normal(size=5000)
-    model = KernelRegressor(gamma=frequency**2 / 2, random_state=0, **{"max_iter": 100} | options).fit(X, y)
+    model = KernelRegressor(gamma=frequency**2 / 2, random_state=0, **{"solver": "sgd"} | options).fit(X, y)
     assert model.centers_limit_ == limit
+    assert list(model.held_out_losses_)[:2] == [16, 64] and min(model.held_out_losses_.values()) > 0
     assert (
         len(model.centers_) in {"held-out loss": (16, 64), "max_centers": (100,), "all rows": (5000,)}[limit]
     )
@@ -120,25 +120,27 @@ def test_auto_grows_until_it_has_a_reason_to_stop(frequency, options, limit, mon
     assert limit == "max_centers" or np.std(model.predict(X) - y) < 0.105
 
 
+@pytest.mark.slow
 def test_auto_warns_when_memory_stops_it():
     X, y = regression(5000)
     with pytest.warns(ConvergenceWarning, match="all that the memory budget allows"):
-        assert KernelRegressor(memory_budget=2, max_iter=100).fit(X, y).centers_limit_ == "memory_budget"
+        assert KernelRegressor(memory_budget=2, solver="sgd").fit(X, y).centers_limit_ == "memory_budget"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [72, 94, 97])
 def test_a_start_too_fine_for_float32_is_still_certified(seed):
     """The last fit of a growth starts at a float64 answer, which no float32 step improves on."""
     X, y = regression(5000)
-    model = KernelRegressor(max_centers=128, max_iter=100, random_state=seed).fit(X, y)
+    model = KernelRegressor(max_centers=128, solver="sgd", random_state=seed).fit(X, y)
     assert model.solver_ == "sgd" and model.converged_
     assert model.n_iter_ < 20
 
 
 @pytest.fixture
-def on_disk(tmp_path, monkeypatch):
+def on_disk(tmp_path, monkeypatch, resize):
     monkeypatch.setattr(machine, "LARGE_FILE", 0)
-    monkeypatch.setattr(streaming, "CHUNK_ENTRIES", 2**16)
+    resize(chunk_entries=2**16)
 
     def store(X):
         np.save(tmp_path / "X.npy", X)
@@ -171,6 +173,7 @@ def peak_bytes(action):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_a_file_is_never_copied_whole(on_disk):
     X, y = classification(100_000, d=400)
     X, model = on_disk(X.astype(np.float32)), KernelClassifier(n_centers=64, tol=0.1)
@@ -210,12 +213,12 @@ def test_a_killed_fit_resumes_to_the_same_model(name, tmp_path, monkeypatch, one
     X, y = classification(5000)
     model, reports, fatal = clone(LONG_FITS[name]), [], [0]
 
-    def report(progress, status):
+    def report(progress, status, share_done=None):
         reports.append(status)
         if len(reports) == fatal[0]:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(driver.Progress, "report", report)
+    monkeypatch.setattr(Progress, "report", report)
     expected = clone(model).set_params(checkpoint=tmp_path / "whole").fit(X, y).dual_coef_
     n_steps = len(reports)
     fatal[0] = n_steps + max(n_steps // 2, 1)
@@ -242,6 +245,6 @@ def test_a_checkpoint_of_another_fit_is_refused(tmp_path):
 @pytest.mark.parametrize("name", LONG_FITS)
 def test_out_of_time_gives_the_model_so_far(name, one_step_at_a_time):
     X, y = classification(5000)
-    with pytest.warns(ConvergenceWarning, match="max_time"):
+    with pytest.warns(ConvergenceWarning, match="^max_time=1e-09 "):
         model = clone(LONG_FITS[name]).set_params(max_time=1e-9).fit(X, y)
     assert not model.converged_ and np.mean(np.sign(model.predict(X)) == y) > 0.7

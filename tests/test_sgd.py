@@ -12,6 +12,7 @@ from problems import (
     minimum,
     objective,
     regression,
+    slow,
 )
 from sklearn import svm
 from sklearn.base import clone
@@ -25,9 +26,7 @@ GAMMA = 0.4
 
 
 def estimator_and_data(loss, n=120, **parameters):
-    parameters = {"gamma": GAMMA, "random_state": 0} | parameters
-    if "solver" not in parameters:
-        parameters.setdefault("max_iter", 500)  # a limit of one's own rules out the exact finish
+    parameters = {"gamma": GAMMA, "random_state": 0, "solver": "sgd"} | parameters
     if loss in CLASSIFICATION_LOSSES:
         return KernelClassifier(loss, **parameters), *classification(n)
     return KernelRegressor(loss, **LOSS_PARAMETERS, **parameters), *regression(n)
@@ -44,7 +43,10 @@ def assert_certified(model, reached, best):
     assert reached <= best * (1 + model.gap_ + 1e-5) <= best * 1.0101
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+MAIN_LOSSES = ["hinge", "epsilon_insensitive", "huber"]
+
+
+@pytest.mark.parametrize("loss", [*MAIN_LOSSES, *slow(loss for loss in LOSSES if loss not in MAIN_LOSSES)])
 def test_every_loss_reaches_its_optimum(loss):
     model, X, y = estimator_and_data(loss, C=10)
     weights = np.random.default_rng(0).uniform(0.1, 2, len(y))
@@ -53,6 +55,7 @@ def test_every_loss_reaches_its_optimum(loss):
     assert_certified(model, true_objective(model, LOSSES[loss], X, y, weights), best)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("C", [0.01, 1, 100])
 @pytest.mark.parametrize(("loss", "libsvm"), [("hinge", svm.SVC), ("epsilon_insensitive", svm.SVR)])
 def test_float32_sized_problems_reach_libsvms_optimum(loss, libsvm, C):
@@ -88,7 +91,13 @@ def test_units_of_y_do_not_matter(scale):
 
 @pytest.mark.parametrize(
     ("options", "solver"),
-    [({}, "exact"), ({"n_centers": "all"}, "sgd"), ({"max_iter": 500}, "sgd"), ({"n_centers": 40}, "sgd")],
+    [
+        ({}, "exact"),
+        ({"n_centers": "all"}, "sgd"),
+        ({"solver": "sgd"}, "sgd"),
+        ({"max_iter": 50}, "exact"),
+        ({"n_centers": 40}, "sgd"),
+    ],
     ids=str,
 )
 def test_few_rows_go_to_the_exact_solver_unless_steps_are_asked_for(options, solver):
@@ -100,15 +109,16 @@ def test_few_rows_go_to_the_exact_solver_unless_steps_are_asked_for(options, sol
 
 def test_stopping_early_is_reported():
     model, X, y = estimator_and_data("hinge", C=1000, max_iter=3)
-    with pytest.warns(ConvergenceWarning, match="after 3 iterations"):
+    with pytest.warns(ConvergenceWarning, match="^max_iter=3 stopped .* after 3 iterations"):
         model.fit(X, y)
     assert not model.converged_
     assert_allclose(model.objective_, true_objective(model, LOSSES["hinge"], X, y))
 
 
+@pytest.mark.slow
 def test_joint_hinge_matches_liblinear():
     X, y = classification(n_classes=4)
-    model = KernelClassifier(gamma=GAMMA, C=3, fit_intercept=False, max_iter=500).fit(X, y)
+    model = KernelClassifier(gamma=GAMMA, C=3, fit_intercept=False, solver="sgd").fit(X, y)
     design = features(X, X, GAMMA)
     w = svm.LinearSVC(C=3, multi_class="crammer_singer", fit_intercept=False, tol=1e-6).fit(design, y).coef_
 
@@ -120,25 +130,27 @@ def test_joint_hinge_matches_liblinear():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_classes", [2, 4])
 def test_probabilities_match_logistic_regression(n_classes):
     X, y = classification(n_classes=n_classes)
-    model = KernelClassifier("logistic", gamma=GAMMA, C=3, tol=1e-6, max_iter=500).fit(X, y)
+    model = KernelClassifier("logistic", gamma=GAMMA, C=3, tol=1e-6, solver="sgd").fit(X, y)
     design = features(X, X, GAMMA)
     expected = LogisticRegression(C=3, tol=1e-8).fit(design, y).predict_proba(design)
     assert_allclose(model.predict_proba(X), expected, atol=2e-3)
     assert not hasattr(KernelClassifier("hinge"), "predict_proba")
 
 
+@pytest.mark.slow
 def test_columns_are_separate_problems():
     X, y = classification(n_classes=4)
-    together = KernelClassifier(multi_class="ovr", gamma=GAMMA, max_iter=500).fit(X, y)
+    together = KernelClassifier(multi_class="ovr", gamma=GAMMA, solver="sgd").fit(X, y)
     apart = sum(KernelClassifier(gamma=GAMMA).fit(X, y == label).objective_ for label in range(4))
     assert_allclose(together.objective_, apart, rtol=0.01)
 
     X, y = regression()
     Y = np.column_stack([y, 30 * X[:, 1] ** 2, 0 * y + 7])
-    model = KernelRegressor(gamma=GAMMA, max_iter=500).fit(X, Y)
+    model = KernelRegressor(gamma=GAMMA, solver="sgd").fit(X, Y)
     for column, coef, intercept in zip(Y.T, model.dual_coef_.T, model.intercept_, strict=True):
         reached = objective(LOSSES["epsilon_insensitive"], X, coef, intercept, X, column, 1, GAMMA)
         assert_allclose(reached, KernelRegressor(gamma=GAMMA).fit(X, column).objective_, rtol=0.01)
@@ -156,6 +168,7 @@ def test_linear_kernel_trains_the_weights_on_unscaled_data():
     assert not hasattr(KernelClassifier().fit(X, y), "coef_")
 
 
+@pytest.mark.slow
 def test_user_loss_needs_only_a_value():
     class Kinked(losses.Loss):
         def value(self, y, f):
@@ -169,6 +182,7 @@ def test_user_loss_needs_only_a_value():
     assert_certified(model, true_objective(model, kinked, X, y), minimum(kinked, features(X, X, GAMMA), y, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_centers", ["all", 40])
 def test_another_optimiser_is_used_and_converges(n_centers):
     model, X, y = estimator_and_data("hinge", n_centers=n_centers)
@@ -178,6 +192,7 @@ def test_another_optimiser_is_used_and_converges(n_centers):
     assert_allclose(adam, plain, rtol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "parameters", [{"n_centers": "all"}, {"n_centers": 40}, {"kernel": "linear"}], ids=str
 )
@@ -193,6 +208,7 @@ def test_an_optimiser_sees_the_real_parameters(parameters):
     assert_allclose(factors, factors.mean(), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_indefinite_kernel_keeps_to_its_positive_part():
     X, y = classification()
     K = sigmoid_kernel(X, gamma=1, coef0=-1)
@@ -220,6 +236,7 @@ def test_warm_start_saves_epochs(parameters):
     assert_allclose(model.objective_, first, rtol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "C", "gamma"), [(78, 46, 0.34), (150, 50, 1.2), (165, 2, 1.1)])
 def test_crowded_centres_converge_cold_and_warm(seed, C, gamma):
     """On a plane, K_zz is singular to rounding: float32 must give way, and float64 must be accepted."""
@@ -227,7 +244,7 @@ def test_crowded_centres_converge_cold_and_warm(seed, C, gamma):
     X[:, 1] = 0
     model = KernelRegressor("huber", C=C, gamma=gamma, n_centers=128, random_state=seed, warm_start=True)
     best = clone(model).set_params(solver="exact", C=2 * C).fit(X, y).objective_
-    assert model.set_params(max_iter=100).fit(X, y).converged_
+    assert model.set_params(solver="sgd", max_iter=100).fit(X, y).converged_
     assert model.set_params(C=2 * C).fit(X, y).converged_
     assert_allclose(model.objective_, best, rtol=0.01)
 

@@ -54,9 +54,9 @@ def rare_columns(n, d=100):
 
 
 @pytest.fixture
-def small_sample(monkeypatch):
+def small_sample(monkeypatch, resize):
     """So that a short stream outgrows the sample, as a long one does."""
-    monkeypatch.setattr(online, "SAMPLE_ROWS", 1152)
+    resize(sample_rows=1152)
     monkeypatch.setattr(online, "AUTO_CENTERS", 64)
 
 
@@ -107,6 +107,7 @@ def test_rare_columns_stay_in_the_sample(small_sample):
     assert model.score(X, y) > Ridge().fit(X, y).score(X, y) - 0.02
 
 
+@pytest.mark.slow
 def test_a_stream_of_single_rows_keeps_up(small_sample):
     X, y = linear(400)
     rows = np.argsort(y)
@@ -213,6 +214,7 @@ def streamed(kind, loss, X, **parameters):
     return kind(loss, gamma=0.4, centers=centers, memory_budget=1, random_state=0, **parameters)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "C"),
     [

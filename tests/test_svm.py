@@ -223,7 +223,7 @@ def test_a_kernel_function_takes_any_sparse_format(kind):
 
 def test_limits_are_reported():
     X, y = classification()
-    with pytest.warns(ConvergenceWarning, match="StandardScaler"):
+    with pytest.warns(ConvergenceWarning, match="^max_iter=5 stopped SVC"):
         model = kernax.SVC(max_iter=5).fit(X, y)
     assert model.fit_status_ == 1 and model.n_iter_ == [5] and model.gap_ > 1e-3
     with pytest.raises(MemoryError, match="KernelClassifier"):

@@ -37,6 +37,7 @@ from kernax.kernels import RBF, Linear
 from kernax.tuning import gradient_search
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("estimator", "n_classes"),
     [
@@ -65,7 +66,9 @@ def test_search_finds_the_features_that_matter(estimator, n_classes):
 def test_units_of_y_and_the_weights_of_a_sum():
     X, y = regression(200)
     search = GradientSearchCV(
-        SVR(kernel=0.1 * RBF().on(0) + 0.1 * RBF().on(1) + 0.1 * Linear().on(2)), max_iter=20
+        SVR(kernel=0.1 * RBF().on(0) + 0.1 * RBF().on(1) + 0.1 * Linear().on(2)),
+        cv=KFold(5, shuffle=True, random_state=0),
+        max_iter=20,
     )
     kernel = search.fit(X, 1e4 * y).best_params_["kernel"]
     assert search.best_score_ > 0.9 and kernel.first.first.scale > 3 * kernel.first.second.scale * min(
@@ -80,6 +83,7 @@ def test_many_features_of_equal_use_keep_one_gamma():
     assert np.ndim(GradientSearchCV(KernelRidge(kernel="rbf")).fit(X, y).best_params_["gamma"]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["rbf", "sigmoid"])
 def test_leave_one_out_is_that_of_refits(kernel):
     X, y = regression(40)

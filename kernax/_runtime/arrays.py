@@ -145,6 +145,14 @@ def shuffle_runs(n_rows: int, seed: int) -> np.ndarray:
     return order
 
 
+def ranks_within(groups: np.ndarray) -> np.ndarray:
+    """For each entry, how many before it are in the same group."""
+    order = np.argsort(groups, kind="stable")
+    ranks = np.empty(len(groups), int)
+    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return ranks
+
+
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Zeros that JAX's CPU backend adopts without a copy. Pages never written take no memory."""
     size = math.prod(shape) * np.dtype(dtype).itemsize

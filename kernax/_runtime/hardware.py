@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from kernax._runtime.arrays import Array, is_resident
+from kernax._runtime.arrays import FLOAT64, Array, is_resident, widest_float
+from kernax._runtime.sizes import CPU, GPU, Sizes
 
 type DeviceChoice = Any
 """None, a name such as "gpu", "gpu:1" or "gpu:0,1", a `jax.Device`, or a `jax.sharding.Mesh`."""
@@ -38,11 +39,6 @@ class Hardware(NamedTuple):
     @classmethod
     def of(cls, choice: DeviceChoice) -> "Hardware":
         devices = _find(choice)
-        if 9 * 2**20 % len(devices):
-            raise ValueError(
-                f"Rows cannot be shared evenly among {len(devices)} devices. "
-                "Use a number that is 1, 3 or 9 times a power of two."
-            )
         capability = _capability(devices[0])
         is_fused = capability >= AMPERE and os.environ.get("KERNAX_FUSED") == "1"
         return cls(devices, devices[0].platform != "cpu", is_fused, capability)
@@ -50,6 +46,10 @@ class Hardware(NamedTuple):
     @classmethod
     def current(cls) -> "Hardware":
         return _in_use.get() or cls.of(None)
+
+    @property
+    def sizes(self) -> Sizes:
+        return GPU if self.is_gpu else CPU
 
     @property
     def name(self) -> str:
@@ -104,6 +104,17 @@ def using(hardware: Hardware) -> Iterator[None]:
             yield
     finally:
         _in_use.reset(token)
+
+
+def for_thread[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`function` with this thread's hardware and its use of float64, neither of which a new one inherits."""
+    hardware, allows_float64 = Hardware.current(), widest_float() == FLOAT64
+
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with jax.enable_x64(allows_float64), using(hardware):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def _capability(device: Any) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""How much memory a fit may use."""
+"""The devices of a fit, how much memory it may use, and what that memory has been promised to."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ import mmap
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -15,6 +16,27 @@ MEGABYTE = 2**20
 LARGE_FILE = 64 * MEGABYTE
 _UNITS = {"kb": 2**10, "mb": 2**20, "gb": 2**30, "tb": 2**40}
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class Machine(NamedTuple):
+    hardware: Hardware
+    budget: int
+    reserved: tuple[tuple[str, int], ...] = ()
+    """Each use of the budget, with its bytes."""
+
+    @property
+    def free(self) -> int:
+        return self.budget - sum(size for _, size in self.reserved)
+
+    def reserve(self, use: str, size: float, job: str, remedy: str) -> Self:
+        """Promise memory that the `job` cannot do without."""
+        require_memory(self.budget - self.free + size, self.budget, job, remedy)
+        return self.set_aside(use, size)
+
+    def set_aside(self, use: str, size: float) -> Self:
+        """Promise as much of `size` as is left."""
+        size = int(min(size, self.free))
+        return self._replace(reserved=(*self.reserved, (use, size))) if size else self
 
 
 def budget_in_bytes(budget: float | str | None) -> int:

@@ -8,6 +8,7 @@ import pickle
 import re
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ from kernax._runtime.hardware import Hardware
 
 # A loaded program holds several megabytes and up to a hundred of Linux's 65,530 memory maps.
 MOST_LOADED = 256
+
+seconds_spent = 0.0
+"""On finding and compiling programs, in this process."""
 
 
 class ArrayType(NamedTuple):
@@ -74,9 +78,13 @@ def _slot_for(call: Call) -> _Slot:
 
 
 def program_for(call: Call) -> Program:
+    global seconds_spent
     slot = _slot_for(call)
     with slot.lock:
-        slot.program = slot.program or _find(call)
+        if slot.program is None:
+            began = time.perf_counter()
+            slot.program = _find(call)
+            seconds_spent += time.perf_counter() - began
     return slot.program
 
 

@@ -11,9 +11,9 @@ from kernax._runtime.compiling import compiled
 from kernax._runtime.pytree import PyTree, static
 from kernax.bases.nystrom import Whitening, whiten_centers
 from kernax.bases.preconditioners import Preconditioner, Sampled, Spectral, importance_sample, inverse_root
-from kernax.kernels import Kernel
 from kernax.linalg.factor import Arrowhead
 from kernax.matrices.matrix import KernelMatrix, Selection
+from kernax.matrices.stored import Columns
 
 
 class Basis(PyTree):
@@ -86,21 +86,13 @@ class Basis(PyTree):
         raise NotImplementedError
 
 
-class _OwnFeatures(Kernel):
-    def __call__(self, X: Array, Z: Array) -> Array:
-        return X[:, Z]
-
-    def diagonal(self, X: Array) -> Array:
-        return jnp.sum(X**2, axis=1)
-
-
 class Features(Basis):
     """The linear kernel: one weight for each column of X."""
 
     @classmethod
     def of(cls, matrix: KernelMatrix) -> "Features":
         columns = jnp.arange(matrix.X.shape[1], dtype=jnp.int32)
-        return cls(matrix.replace(kernel=_OwnFeatures(), Z=columns, n_columns=len(columns)))
+        return cls(matrix.replace(kernel=Columns(), Z=columns, n_columns=len(columns)))
 
     def precondition(
         self, stiffness: Array, fit_intercept: Array, odds: Array | None = None

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._runtime.arrays import Array, on_host
+from kernax._runtime.arrays import Array, on_host, take
 from kernax._runtime.compiling import compiled
+from kernax.kernels import Linear
 from kernax.linalg.cholesky import jittered_inverse_cholesky
 from kernax.linalg.factor import Arrowhead
 from kernax.matrices.matrix import KernelMatrix
@@ -61,28 +62,18 @@ def whiten_centers(matrix: KernelMatrix, dtype: jnp.dtype, definite: bool, block
     return Whitening(Arrowhead(corner, block_rows), jnp.vstack([jitter, jitters.reshape(-1, 1)]))
 
 
-def nystrom_features(source: Source, centers: Array) -> tuple[Array, Array]:
-    """The features of every row in use, held whole, and W."""
-    matrix = source.matrix(source.widest_dtype, centers)
-    whitener = on_host(whiten_centers(matrix, matrix.dtype, is_definite(source), None).whitener.corner)
-    return on_host(product(matrix, whitener.T))[: source.size], whitener[:, : len(centers)]
+def as_features(source: Source, centers: Array | None) -> tuple[Source, Array]:
+    """The rows' features, held whole, and the matrix whose transpose maps their weights to coefficients.
 
-
-def is_definite(source: Source) -> bool:
-    """Whether the matrix is positive semi-definite: by its formula, or else by trying some rows.
-
-    Traced rows cannot be tried, so there a kernel is trusted unless it says otherwise.
+    With `centers` they are Nyström's. Without, the kernel is linear and they are X's own.
     """
-    if source.kernel.positive_definite is not None or source.is_traced:
-        return source.kernel.positive_definite is not False
-    sample = source.select(np.arange(min(source.size, 1152)))
-    return bool(_has_cholesky_factor(sample.matrix(source.widest_dtype)))
-
-
-@compiled()
-def _has_cholesky_factor(matrix: KernelMatrix) -> Array:
-    rows = matrix.rows
-    own = jnp.where(rows.mask[:, None] & rows.mask, matrix.strip(rows.index), 0)
-    # A precomputed matrix may carry the rounding of float32.
-    slack = jnp.maximum(1e-5 * jnp.abs(own).max(), jnp.finfo(own.dtype).tiny ** 0.5)
-    return jnp.isfinite(jnp.linalg.cholesky(own + slack * jnp.eye(len(own)))).all()
+    if centers is None:
+        features = on_host(take(source.rows, source.index)) - source.shift
+        whitener = np.eye(features.shape[1], dtype=features.dtype)
+    else:
+        matrix = source.matrix(source.widest_dtype, centers)
+        whitener = on_host(whiten_centers(matrix, matrix.dtype, source.is_definite, None).whitener.corner)
+        features, whitener = on_host(product(matrix, whitener.T))[: source.size], whitener[:, : len(centers)]
+    return Source(
+        Linear(), features, np.arange(source.size), source.budget, is_traced=source.is_traced
+    ), whitener

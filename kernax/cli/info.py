@@ -45,5 +45,6 @@ def _describe(path: str) -> dict[str, Any]:
             hasattr(model, name) for name in ("predict_proba", "noise_scale_", "density_marks_")
         ),
         "converged": getattr(model, "converged_", None),
+        "method": model.plan_.title if hasattr(model, "plan_") else None,
         "fitted on": getattr(model, "device_", None),
     }

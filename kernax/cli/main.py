@@ -84,7 +84,7 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--kernel", help="any kernel's name, such as matern or laplacian")
     add("--loss", help="minimise this loss, such as hinge, logistic, huber or quantile")
     add("--ridge", dest="alpha", type=float, metavar="ALPHA", help="fit kernel ridge with this penalty")
-    add("--solver", choices=("sgd", "exact"), help="for --loss (default sgd)")
+    add("--solver", choices=("auto", "sgd", "exact"), help="for --loss (default auto)")
     add("--centers", dest="n_centers", type=count_or_word, metavar="N", help="a number, all or auto")
     add("--max-centers", type=int, metavar="N", help="the most that auto may choose")
     add("--multi-class", choices=("joint", "ovr"), help="for --loss (default joint)")

@@ -13,7 +13,6 @@ from kernax._runtime.hardware import Hardware
 from kernax.cli.models import kernel_values, read_model, require_writable
 from kernax.io.data import Data, read_data
 from kernax.kernels import Linear
-from kernax.matrices.predictor import Expansion
 
 
 def run(options: Namespace) -> None:
@@ -66,7 +65,7 @@ def _with_probabilities(model: Any, X: Any) -> tuple[list, np.ndarray, np.ndarra
         tenths = np.searchsorted(model.density_marks_, model.decision_function(X), "right")
         inside = np.clip(tenths / 10, 0.001, 0.999)
         return ["label", "normal", "outlier"], model.predict(X), np.column_stack([inside, 1 - inside])
-    order = getattr(model, "_label_order", slice(None))
+    order = getattr(model, "label_order_", slice(None))
     labels, probabilities = model.classes_[order], model.predict_proba(X)[:, order]
     return ["labels", *labels.tolist()], labels[probabilities.argmax(1)], probabilities
 
@@ -76,7 +75,7 @@ def _rows_for(model: Any, data: Data) -> Any:
     indices = getattr(model, "feature_indices_", np.arange(1, model.n_features_in_ + 1))
     vars(model).pop("feature_names_in_", None)
     if model.kernel == "precomputed":
-        if (needed := indices[model._center_index].max(initial=0)) > data.by_index.indices.max(initial=0):
+        if (needed := indices[model.model_.centers].max(initial=0)) > data.by_index.indices.max(initial=0):
             raise ValueError(
                 f"The model needs kernel values up to index {needed}, which the test file does not reach."
             )
@@ -84,14 +83,13 @@ def _rows_for(model: Any, data: Data) -> Any:
     unseen = np.setdiff1d(data.by_index.indices, indices)
     if not len(unseen) or type(model.kernel_) is Linear:
         return data.columns(indices)
-    old, width = model._expansion, len(indices) + len(unseen)
-    centers = sparse.csr_array(old.centers, copy=True)
-    centers.resize(centers.shape[0], width)
+    model.n_features_in_ = len(indices) + len(unseen)
+    centers = sparse.csr_array(model.model_.centers, copy=True)
+    centers.resize(centers.shape[0], model.n_features_in_)
     # With a γ for each feature, one that was never seen gets none.
     model.kernel_ = jax.tree.map(
         lambda leaf: np.pad(leaf, (0, len(unseen))) if np.shape(leaf) == indices.shape else leaf,
         model.kernel_,
     )
-    model._expansion = Expansion(model.kernel_, centers, old.coef, old.dtype, old.budget, old.group_sizes)
-    model.n_features_in_ = width
+    model.model_ = model.model_.replace(kernel=model.kernel_, centers=centers)
     return data.columns(np.concatenate([indices, unseen]))

@@ -9,8 +9,10 @@ from sklearn.base import clone, is_classifier, is_regressor
 
 from kernax.cli.models import build_estimator, require_writable, training_rows, write_model
 from kernax.cli.predict import regression_scores
+from kernax.estimators.one_class import OneClassSVM
+from kernax.estimators.probability import stratified_folds
 from kernax.estimators.svc import NuSVC, largest_nu
-from kernax.estimators.svr import OneClassSVM, Regressor
+from kernax.estimators.svr import SVR, NuSVR
 from kernax.estimators.targets import encode_labels
 from kernax.io.data import Data, read_data
 
@@ -41,8 +43,8 @@ def complete(estimator: Any, X: Any, data: Data, indices: np.ndarray, options: N
     if is_classifier(estimator):
         # LIBSVM lists the labels as they first appear, except that +1 comes before −1.
         order = np.argsort([np.argmax(data.y == label) for label in estimator.classes_])
-        estimator._label_order = np.array([1, 0]) if estimator.classes_.tolist() == [-1, 1] else order
-    elif options.probability and isinstance(estimator, Regressor):
+        estimator.label_order_ = np.array([1, 0]) if estimator.classes_.tolist() == [-1, 1] else order
+    elif options.probability and isinstance(estimator, SVR | NuSVR):
         errors = np.abs(data.y - cross_validate(estimator, X, data, 5, options.seed))
         # The scale of a Laplace distribution, without errors beyond five of its standard deviations.
         estimator.noise_scale_ = errors[errors <= 5 * 2**0.5 * errors.mean()].mean()
@@ -68,8 +70,7 @@ def cross_validate(estimator: Any, X: Any, data: Data, n_folds: int, seed: int) 
     """Each row's prediction from the other folds. Classes are dealt out evenly, however small."""
     if n_folds < 2:
         raise ValueError(f"-v is {n_folds}, but cross-validation needs 2 folds or more.")
-    noise = np.random.default_rng(seed).random(len(data.y))
-    folds = np.argsort(np.lexsort((noise, data.y * is_classifier(estimator)))) % n_folds
+    folds = stratified_folds(data.y * is_classifier(estimator), n_folds, np.random.default_rng(seed))
     weights = np.ones(len(data.y)) if data.weights is None else data.weights
     estimator = clone(estimator).set_params(checkpoint=None)
     if is_classifier(estimator):

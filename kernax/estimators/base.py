@@ -1,60 +1,88 @@
-"""What all the estimators share: reading X, choosing the kernel, predicting, and warning."""
+"""What all the estimators share: the work around a fit, reading X, and predicting from `model_`."""
 
-from collections.abc import Callable
-from numbers import Real
-from typing import Any, ClassVar
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
+import jax
 import numpy as np
+from jax.sharding import Mesh
 from scipy import sparse
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags, _safe_indexing, check_array
-from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.validation import _check_sample_weight, _num_samples, check_is_fitted, validate_data
+from sklearn.base import BaseEstimator
+from sklearn.callback import CallbackSupportMixin
+from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
 
-from kernax._runtime.arrays import Array, bucket, chunks, is_resident, on_host, take
-from kernax._runtime.checks import require_rows, warn
-from kernax._runtime.hardware import Hardware, using
+from kernax._runtime.arrays import FLOAT64, Array, chunks, is_resident, on_host, take
+from kernax._runtime.checkpoint import Checkpoint
+from kernax._runtime.checks import require_rows
+from kernax._runtime.fingerprint import fingerprint
+from kernax._runtime.hardware import DeviceChoice, Hardware, choose_hardware, using
 from kernax._runtime.machine import budget_in_bytes, is_large_file
+from kernax._runtime.progress import Progress
+from kernax.estimators._sklearn import StrOptions, check_sample_weight, num_samples, safe_indexing
+from kernax.estimators.callbacks import calling_back
 from kernax.estimators.frames import feature_labels, in_feature_order
+from kernax.estimators.functions import checked_block, function_source, table_source
 from kernax.estimators.named_kernels import KERNELS, named_kernel
-from kernax.estimators.protocol import NON_NEGATIVE, Estimator
-from kernax.estimators.repeats import Distinct, keep_repeats, merge_repeats
-from kernax.kernels import Kernel
+from kernax.estimators.parameters import NON_NEGATIVE, POSITIVE, REAL, parameter, with_parameters
+from kernax.kernels import Kernel, Linear
 from kernax.matrices.buffers import movable
-from kernax.matrices.host import HostKernel
-from kernax.matrices.predictor import Expansion
-from kernax.matrices.source import Source, TableSource
+from kernax.matrices.host import PythonKernel
+from kernax.matrices.source import Source
 from kernax.matrices.sparse import canonical, dense
-from kernax.solvers.driver import Solution
+from kernax.matrices.stored import Columns
+from kernax.model import Model
+from kernax.training.repeats import Distinct, keep_repeats, merge_repeats
+from kernax.training.result import Expansion
 
-# A fit that fails to converge on kernel values above this has lost every digit to rounding.
-LARGEST_ENTRY = 1e18
 # float32 predictions may be off by this share of the target's spread, or of the margin.
 PREDICTION_ERROR = 1e-3
 # A checkpoint knows a kernel function by its values between every row and this many of them.
 PROBED_ROWS = 32
+# A model file adds these attributes, which a new fit outdates.
+FROM_FILES = ("feature_indices_", "noise_scale_", "density_marks_", "label_order_")
 
 
-class KernelEstimator(Estimator):
+@with_parameters
+class Stoppable:
+    """The parameters of a fit that can be stopped and resumed."""
+
+    max_time: float | None = parameter(POSITIVE, None, default=None)
+    checkpoint: str | os.PathLike | None = parameter(str, os.PathLike, None, default=None)
+
+
+@with_parameters
+class KernelEstimator(CallbackSupportMixin, BaseEstimator):
     """The base of every estimator. After `fit`, `kernel_` is the kernel with its γ worked out."""
 
-    _parameter_constraints: ClassVar[dict[str, list]] = {
-        **Estimator._parameter_constraints,
-        "kernel": [StrOptions({*KERNELS, "precomputed"}), callable],
-        "gamma": [StrOptions({"scale", "auto"}), NON_NEGATIVE, "array-like"],
-        "degree": [NON_NEGATIVE],
-        "coef0": [Interval(Real, None, None, closed="neither")],
-    }
-    kernel: Any
-    gamma: Any
-    degree: float
-    coef0: float
+    kernel: Any = parameter(StrOptions({*KERNELS, "precomputed"}), callable, default="rbf")
+    gamma: Any = parameter(StrOptions({"scale", "auto"}), NON_NEGATIVE, "array-like", default="scale")
+    degree: float = parameter(default=3)
+    coef0: float = parameter(REAL, default=0.0)
+    memory_budget: float | str | None = parameter(POSITIVE, str, None, default=None)
+    verbose: bool | None = parameter("verbose", None, default=None)
+    device: DeviceChoice = parameter(str, jax.Device, Mesh, None, default=None)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self._is_precomputed
         tags.input_tags.sparse = not self._is_precomputed
         return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Devices cannot be pickled, so their name stands in."""
+        state = dict(super().__getstate__())
+        if isinstance(self.device, jax.Device | Mesh):
+            state["device"] = Hardware.of(self.device).name
+        return state
+
+    def __sklearn_clone__(self) -> Self:
+        # The copy has the device's name, which, unlike the device, can be copied deeply.
+        return BaseEstimator.__sklearn_clone__(copy.copy(self)).set_params(device=self.device)
 
     @property
     def _is_precomputed(self) -> bool:
@@ -68,32 +96,59 @@ class KernelEstimator(Estimator):
     def _has_feature_rows(self) -> bool:
         return not (self._is_precomputed or self._is_plain_callable)
 
-    def _settings_for(self, X: Any) -> dict[str, Any]:
-        settings = super()._settings_for(X)
+    @property
+    def _block_function(self) -> Callable[[Any, Any], np.ndarray]:
+        """A plain callable maps two batches of rows to their block, as in scikit-learn's SVC."""
+        return functools.partial(checked_block, self.kernel)
+
+    @property
+    def _score_shape(self) -> tuple[int, ...]:
+        """Of a fitted model's values for one row."""
+        return self.dual_coef_.shape[1:]
+
+    @contextlib.contextmanager
+    def _fitting(
+        self, X: Any, y: Any, sample_weight: Any, params: dict[str, Any], method: str = "fit"
+    ) -> Iterator[Progress]:
+        """Check the parameters, and allow float64. A fit that fails leaves the estimator as it was."""
+        self._validate_params()
+        before = dict(vars(self))
+        try:
+            with calling_back(self, method, X, y, sample_weight, params) as callbacks:
+                for name in FROM_FILES if method == "fit" else ():
+                    self.__dict__.pop(name, None)
+                hardware = choose_hardware(self.device, _if_array(X))
+                self.device_ = hardware.name
+                with jax.enable_x64(True), using(hardware):
+                    checkpoint = self._open_checkpoint(X, y, sample_weight) if method == "fit" else None
+                    max_time = self.max_time if isinstance(self, Stoppable) else None
+                    with Progress(self.verbose, max_time, checkpoint, callbacks) as progress:
+                        yield progress
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def _open_checkpoint(self, X: Any, y: Any, sample_weight: Any) -> Checkpoint | None:
+        settings = self.get_params(deep=False) if isinstance(self, Stoppable) and self.checkpoint else None
+        if settings is None:
+            return None
+        # These may change from one try to the next.
+        folder, *_ = (settings.pop(name) for name in ("checkpoint", "max_time", "verbose", "device"))
+        if isinstance(settings.get("random_state"), np.random.RandomState):
+            settings["random_state"] = settings["random_state"].get_state()
         settings["labels"] = [feature_labels(settings.get(name)) for name in ("gamma", "centers")]
         if self._is_plain_callable:  # it may read any state at all, so only its values can be trusted
-            X = self._read(X, reset=True)
-            some = np.linspace(0, _num_samples(X) - 1, PROBED_ROWS).astype(int)
-            settings["kernel"] = self._block(X, _safe_indexing(X, np.unique(some))).astype(np.float32)
-        return settings
+            rows = self._read(X, reset=True)
+            some = np.unique(np.linspace(0, num_samples(rows) - 1, PROBED_ROWS).astype(int))
+            settings["kernel"] = self._block_function(rows, safe_indexing(rows, some)).astype(np.float32)
+        start = self.model_.coef if settings.get("warm_start") and hasattr(self, "model_") else None
+        return Checkpoint(folder, fingerprint(type(self).__name__, settings, X, y, sample_weight, start))
 
-    def _in_feature_order(self, name: str, value: Any) -> Any:
-        return in_feature_order(name, value, getattr(self, "feature_names_in_", None))
-
-    def _read_centers(self, centers: Any, X: Any) -> Any:
-        if centers is None:
-            return None
-        if not self._has_feature_rows:
-            raise ValueError("centers needs a named kernel or a Kernel object. With this one, set n_centers.")
-        centers = self._in_feature_order("centers", centers)
-        centers = check_array(centers, accept_sparse="csr", dtype=np.float64, input_name="centers")
-        if centers.shape[1] != X.shape[1]:
-            raise ValueError(f"centers has {centers.shape[1]} features, but X has {X.shape[1]}.")
-        return canonical(centers) if sparse.issparse(X) else dense(centers)
-
-    def _call_kernel(self, X: Any, Z: Any) -> Array:
-        """A plain callable maps two batches of rows to their block, as in scikit-learn's SVC."""
-        return self.kernel(X, Z)
+    def _draw_seed(self, progress: Progress) -> int:
+        """Without a `random_state`, a fit that may be resumed takes its seed from its data."""
+        if self.random_state is None and progress.checkpoint:
+            return int(progress.checkpoint.identity[:7], 16)
+        return int(check_random_state(self.random_state).randint(2**31))
 
     def _read(self, X: Any, reset: bool) -> Any:
         """X as a float array or a canonical sparse one. A plain callable may take anything at all."""
@@ -121,172 +176,142 @@ class KernelEstimator(Estimator):
         return is_row and not is_named and X.dtype in (np.float32, np.float64) and np.isfinite(X).all()
 
     def _read_weights(self, sample_weight: Any, X: Any, y: np.ndarray) -> np.ndarray:
-        if _num_samples(X) != len(y):
+        if num_samples(X) != len(y):
             raise ValueError(
-                f"X has {_num_samples(X)} rows but y has {len(y)}: inconsistent numbers of samples."
+                f"X has {num_samples(X)} rows but y has {len(y)}: inconsistent numbers of samples."
             )
-        return _check_sample_weight(sample_weight, y, dtype=np.float64, ensure_non_negative=True)
+        if sample_weight is None:
+            return np.ones(len(y))
+        return check_sample_weight(sample_weight, y, dtype=np.float64, ensure_non_negative=True)
+
+    def _in_feature_order(self, name: str, value: Any) -> Any:
+        return in_feature_order(name, value, getattr(self, "feature_names_in_", None))
+
+    def _read_centers(self, centers: Any, X: Any) -> Any:
+        if centers is None:
+            return None
+        if not self._has_feature_rows:
+            raise ValueError("centers needs a named kernel or a Kernel object. With this one, set n_centers.")
+        centers = self._in_feature_order("centers", centers)
+        centers = check_array(centers, accept_sparse="csr", dtype=np.float64, input_name="centers")
+        if centers.shape[1] != X.shape[1]:
+            raise ValueError(f"centers has {centers.shape[1]} features, but X has {X.shape[1]}.")
+        return canonical(centers) if sparse.issparse(X) else dense(centers)
 
     def _prepare(
         self,
         X: Any,
         y: np.ndarray,
         sample_weight: np.ndarray,
+        *,
         class_factors: Array = 1.0,
         seed: int = 0,
         centers: Any = None,
         is_streamed: bool = False,
     ) -> tuple[Source, Distinct]:
         """Set `kernel_`, and return the kernel matrix of the distinct rows."""
-        weights = sample_weight * class_factors
-        budget, n_rows = budget_in_bytes(self.memory_budget), len(y)
-        self.kernel_ = self.kernel
-        if self._is_plain_callable and 24 * bucket(n_rows) ** 2 > budget:
-            return self._prepare_on_demand(X, y, weights, seed, budget)
-        if self._is_plain_callable or self._is_precomputed:
-            table = _check_symmetric(X if self._is_precomputed else self._block(X, X))
-            distinct = merge_repeats(table, y.reshape(n_rows, -1), weights, seed)
-            return TableSource(Kernel(), table, distinct.index, budget), distinct
+        weights, y = sample_weight * class_factors, y.reshape(len(y), -1)
+        budget, self.kernel_ = budget_in_bytes(self.memory_budget), self.kernel
+        if self._is_precomputed:
+            return table_source(X, y, weights, seed, budget)
+        if self._is_plain_callable:
+            return function_source(self._block_function, X, y, weights, seed, budget)
         if isinstance(self.kernel, str):
-            gamma = self._in_feature_order("gamma", self.gamma)
-            self.kernel_ = named_kernel(
-                self.kernel, gamma, self.degree, self.coef0, X, sample_weight * (weights > 0)
-            )
+            gamma, counted = self._in_feature_order("gamma", self.gamma), sample_weight * (weights > 0)
+            self.kernel_ = named_kernel(self.kernel, gamma, self.degree, self.coef0, X, counted)
         self.kernel_ = on_host(self.kernel_)
-        distinct = (
-            keep_repeats(weights, seed)
-            if is_streamed
-            else merge_repeats(X, y.reshape(n_rows, -1), weights, seed)
-        )
+        distinct = keep_repeats(weights, seed) if is_streamed else merge_repeats(X, y, weights, seed)
         source = Source.of(self.kernel_, X, distinct.index, budget, centers)
         source.kernel.validate(source.rows)
         return source, distinct
 
-    def _prepare_on_demand(
-        self, X: Any, y: np.ndarray, weights: np.ndarray, seed: int, budget: int
-    ) -> tuple[Source, Distinct]:
-        def block(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-            return self._block(_safe_indexing(X, rows), _safe_indexing(X, columns))
-
-        positions = np.arange(len(y), dtype=np.int32)
-        _check_symmetric(block(positions[:100], positions[:100]))
-        distinct = merge_repeats(positions[:, None], y.reshape(len(y), -1), weights, seed)
-        return Source(HostKernel.of(block), positions, distinct.index, budget, keep_alive=block), distinct
-
-    def _block(self, X: Any, Z: Any) -> np.ndarray:
-        block = self._call_kernel(X, Z)
-        block = np.asarray(block.toarray() if sparse.issparse(block) else block, np.float64)
-        if block.shape != (expected := (_num_samples(X), _num_samples(Z))):
-            raise ValueError(
-                f"The kernel function returned shape {block.shape}, but these rows need {expected}."
-            )
-        if not np.isfinite(block).all():
-            raise ValueError(
-                "The kernel function returned NaN or infinity. Check it for overflow and for 0/0."
-            )
-        return block
-
     def _keep_expansion(
-        self,
-        source: Source,
-        X: Any,
-        index: np.ndarray,
-        coef: np.ndarray,
-        scale: Array = 1.0,
-        group_sizes: np.ndarray | None = None,
+        self, expansion: Expansion, pool: Any, source: Source, allowed_error: Array, class_sizes: Any = None
     ) -> None:
-        """Get ready to predict from `coef` on `X[index]`. `scale` is y's spread."""
-        centers = np.empty((0, 0)) if self._is_precomputed else select_rows(X, index)
-        dtype = source.dtype_for(coef, PREDICTION_ERROR * scale)
-        self._expansion = Expansion(self.kernel_, centers, coef, dtype, source.budget, group_sizes)
-        self._center_index = index
+        """Set `model_`, in the cheapest precision that is within `allowed_error`."""
+        rows = expansion.center_rows
+        self._center_index = np.zeros(0, int) if rows is None else rows
+        centers = rows if self._is_precomputed else expansion.centers(pool, select_rows)
+        dtype = FLOAT64 if rows is None else source.dtype_for(expansion.coef, allowed_error)
+        self._set_model(centers, expansion.coef, dtype.name, class_sizes)
 
-    def _keep_weight_vectors(self, weights: np.ndarray, budget: int) -> None:
-        """Get ready to predict from a linear model. Each of its weight vectors serves as a centre."""
-        self._expansion = Expansion(self.kernel_, weights.T, np.eye(weights.shape[1]), weights.dtype, budget)
+    def _set_model(
+        self, centers: Any, coef: np.ndarray, precision: str = "float64", class_sizes: Any = None
+    ) -> None:
+        """`coef` has two axes. The other fitted attributes must be set already."""
+        if self._has_feature_rows:
+            kernel = self.kernel_
+        else:
+            kernel = Columns() if self._is_precomputed else PythonKernel(self._block_function)
+        has_pairs, is_single = class_sizes is not None and len(class_sizes) > 1, not self._score_shape
+        self.model_: Model = Model(
+            kernel,
+            centers,
+            coef[:, 0] if is_single else coef,
+            np.reshape(self.intercept_, () if is_single else -1).copy(),
+            getattr(self, "objective_", np.nan),
+            getattr(self, "converged_", True),
+            getattr(self, "gap_", np.nan),
+            np.max(getattr(self, "n_iter_", 0), initial=0),
+            class_sizes=tuple(map(int, class_sizes)) if has_pairs else None,
+            precision=precision,
+        )
 
-    def _evaluate(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """`finish` of the expansion's rows × groups × columns values, on a bounded run of rows at a time."""
+    def _linear_coef(self) -> np.ndarray:
         check_is_fitted(self)
-        with using(self._hardware_to_predict(X)):
-            return self._evaluate_in_runs(X, finish)
+        if type(self.kernel_) is not Linear:
+            raise AttributeError("coef_ is only available when using a linear kernel")
+        return self.model_.weight_vectors.T.copy()
 
-    def _evaluate_in_runs(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        X, expansion = self._read(X, reset=False), self._expansion
-        n_rows, width = _num_samples(X), len(expansion.groups) * expansion.coef.shape[1]
-        if self._is_precomputed or self._is_plain_callable:
-            width += len(expansion.coef)
-        elif not sparse.issparse(X):
-            self.kernel_.validate(X)
-        results = None
-        for rows in chunks(n_rows, width + getattr(self, "n_features_in_", 0) * is_large_file(X), 2**22):
-            part = X if rows == slice(0, n_rows) else X[rows] if is_resident(X) else _safe_indexing(X, rows)
-            if is_large_file(X):
-                part = part.astype(np.result_type(X.dtype, np.float32), copy=False)
-            if self._is_precomputed:
-                values = expansion.from_block(part[:, self._center_index])
-            elif self._is_plain_callable and len(expansion.coef):
-                values = expansion.from_block(self._block(part, expansion.centers))
-            else:
-                values = expansion(part, rows.stop - rows.start)
-            if not np.isfinite(values).all():
-                raise ValueError(
-                    f"The kernel overflowed on X, which reaches {abs(X).max():.3g}. Scale X as in fit."
+    def _evaluate(self, X: Any, finish: Callable[[np.ndarray], np.ndarray] = np.asarray) -> np.ndarray:
+        """`finish` of the model's values, on a bounded run of rows at a time."""
+        check_is_fitted(self)
+        try:
+            hardware = choose_hardware(self.device, _if_array(X)).local
+        except ValueError:  # the model was fitted on a device that this machine lacks
+            hardware = Hardware.current().local
+        with using(hardware):
+            X, model, results = self._read(X, reset=False), self.model_, None
+            n_rows, budget = num_samples(X), budget_in_bytes(self.memory_budget)
+            for rows, part in self._runs(X):
+                sums = model.kernel_sums(part, budget)
+                if not np.isfinite(sums).all():
+                    raise ValueError(
+                        f"The kernel overflowed on X, which reaches {abs(X).max():.3g}. Scale X as in fit."
+                    )
+                finished = finish(sums + model.intercept)
+                results = (
+                    np.empty((n_rows, *finished.shape[1:]), finished.dtype) if results is None else results
                 )
-            finished = finish(values)
-            results = np.empty((n_rows, *finished.shape[1:]), finished.dtype) if results is None else results
-            results[rows] = finished
+                results[rows] = finished
         if results is None:
             raise ValueError("X has no rows, but at least one is needed.")
         return results
 
-    def _report(self, source: Source, solution: Solution, objection: str | None = None) -> None:
-        """Record how the fit ended. A broken model is an error, and an unfinished one a warning."""
-        if not all(
-            np.isfinite(part).all() for part in (solution.coef, solution.intercept, solution.objective)
-        ):
-            raise ValueError(
-                "The dual coefficients or intercepts are not finite: kernel values or the loss overflowed, "
-                "or an indefinite kernel left no minimum. Scale X and y (for example with StandardScaler), "
-                "or lower C, gamma or degree."
-            )
-        self.converged_ = bool(np.all(solution.converged)) and not objection
-        self.gap_ = float(np.max(solution.gap))
-        if not self.converged_ and (largest := source.largest_entry()) > LARGEST_ENTRY:
-            raise ValueError(
-                f"Kernel values reach {largest:.1g}, so sums of them overflow the digits of float64. "
-                "Scale X (for example with StandardScaler), or lower gamma or degree."
-            )
-        if not self.converged_:
-            warn(
-                objection
-                or f"{type(self).__name__} stopped after {np.max(solution.n_iter):,} iterations with a gap "
-                f"of {self.gap_:.2g}, short of its tolerance. Scale the features (for example with "
-                "StandardScaler), regularise more, or raise max_iter, max_time or tol.",
-                ConvergenceWarning,
-            )
+    def _runs(self, X: Any) -> Iterator[tuple[slice, Any]]:
+        model, n_rows = self.model_, num_samples(X)
+        width = len(model.class_sizes or [0]) * model.columns.shape[1]
+        if not self._has_feature_rows:
+            width += len(model.coef)
+        elif not sparse.issparse(X):
+            self.kernel_.validate(X)
+        for rows in chunks(n_rows, width + (X.shape[1] if is_large_file(X) else 0), 2**22):
+            part = X if rows == slice(0, n_rows) else X[rows] if is_resident(X) else safe_indexing(X, rows)
+            yield rows, _as_floats(part) if is_large_file(X) else part
 
 
 def select_rows(X: Any, index: np.ndarray) -> Any:
     """Rows for a model to keep, which it does on the host."""
     if is_large_file(X):
-        return X[index].astype(np.result_type(X.dtype, np.float32))
-    return on_host(take(X, index)) if is_resident(X) else _safe_indexing(X, index)
+        return _as_floats(X[index])
+    if type(X) is np.ndarray:
+        return X[index]
+    return on_host(take(X, index)) if is_resident(X) else safe_indexing(X, index)
 
 
-def _check_symmetric(table: np.ndarray) -> np.ndarray:
-    if table.shape[0] != table.shape[1]:
-        raise ValueError(
-            f"A precomputed kernel must be a square matrix, but X has shape {table.shape}. "
-            "Pass the kernel of the training rows against themselves."
-        )
-    allowed = 1e-4 * np.abs(table[: 2**20 // len(table) + 1]).max()
-    for rows in chunks(len(table), 1, 64):
-        differences = np.abs(table[rows, : rows.stop] - table[: rows.stop, rows].T)
-        if differences.max() > allowed:
-            i, j = np.add(np.unravel_index(differences.argmax(), differences.shape), (rows.start, 0))
-            raise ValueError(
-                f"The kernel matrix is not symmetric: K[{i}, {j}] is {table[i, j]:.6g} but K[{j}, {i}] is "
-                f"{table[j, i]:.6g}. Pass the training rows against themselves, or (K + K.T) / 2."
-            )
-    return table
+def _as_floats(X: np.ndarray) -> np.ndarray:
+    return X.astype(np.result_type(X.dtype, np.float32), copy=False)
+
+
+def _if_array(X: Any) -> Any:
+    return X if isinstance(X, jax.Array) else None

@@ -1,23 +1,21 @@
 """Classification with any loss."""
 
-from os import PathLike
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import optax
 from scipy.special import log_expit, log_softmax
 from sklearn.base import ClassifierMixin
-from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metaestimators import available_if
 
 from kernax import losses
-from kernax._runtime.hardware import DeviceChoice
+from kernax.estimators._sklearn import StrOptions
 from kernax.estimators.online import OnlineRiskMinimizer
-from kernax.estimators.risk import RiskMinimizer
+from kernax.estimators.parameters import parameter, with_parameters
 from kernax.estimators.targets import encode_labels, read_labels
 from kernax.training.task import class_targets
 
 
+@with_parameters
 class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
     """A kernel classifier for any loss and any number of rows. It has no learning rate to tune.
 
@@ -30,28 +28,33 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
             one class against the rest, which is also what losses with no joint form do.
         degree: For "poly" and "bspline".
         coef0: For "poly" and "sigmoid".
-        solver: "sgd" takes stochastic subgradient steps, and "exact" solves the dual.
-        n_centers: How many rows serve as centres, or "all". For "sgd", "auto" adds centres until they
-            stop helping on held-out rows, and hands over to the exact solver where that is the quicker.
+        solver: "sgd" takes stochastic subgradient steps, and "exact" solves the dual. "auto" takes
+            whichever should be the quicker.
+        n_centers: How many rows serve as centres, or "all". "auto" adds centres until they stop helping
+            on held-out rows, or uses every row where that is the quicker.
         max_centers: The most that "auto" may choose.
         centers: Rows to use as the centres instead.
         fit_intercept: Whether to fit a constant, which is not penalised.
         class_weight: A weight for each label, or "balanced".
         tol: The relative gap at which to stop: by default 1e-2 for "sgd" and 1e-3 for "exact".
-        max_iter: A limit on epochs, or on the exact solver's iterations.
+        max_iter: A limit on epochs or, with solver="exact", on that solver's iterations.
         optimizer: Replaces `optax.sgd(1.0)`. It sees gradients already scaled to a safe step.
         warm_start: Whether to start from the last fit, where it has the same centres.
         memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
         device: "cpu", "gpu", "gpu:1", a `jax.Device`, or a `Mesh` to share the rows among several.
         max_time: Seconds after which to keep the best model so far.
         checkpoint: A folder from which the same fit can go on, if this one is killed.
-        verbose: Whether to show progress. By default, long fits do in a terminal or notebook.
+        verbose: Whether to print the plan and show progress. By default, long fits show their progress
+            in a terminal or notebook.
         random_state: Seeds the choice of centres and the order of rows.
 
     Attributes:
         classes_: The sorted labels.
         centers_, dual_coef_, intercept_: The scores are `kernel_(X, centers_) @ dual_coef_ + intercept_`.
         centers_limit_: What decided their number: "held-out loss", "all rows", or a parameter's name.
+        held_out_losses_: The mean held-out loss at each number of centres that "auto" tried.
+        model_: The scores as a `Model`, which JAX can transform.
+        plan_: How the model was fitted, and why. Print it.
         objective_: The value minimised.
         solver_: The one that finished the fit.
         converged_, gap_, n_iter_: How the fit ended.
@@ -72,60 +75,29 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
         losses.Hinge: losses.MulticlassHinge(),
         losses.Logistic: losses.Softmax(),
     }
-    _parameter_constraints: ClassVar[dict[str, list]] = {
-        **RiskMinimizer._parameter_constraints,
-        "loss": [StrOptions(set(_LOSSES)), losses.Loss],
-        "multi_class": [StrOptions({"joint", "ovr"})],
-        "class_weight": [StrOptions({"balanced"}), dict, None],
-    }
-    loss: str | losses.Loss
-    multi_class: str
-    class_weight: Any
+    loss: str | losses.Loss = parameter(StrOptions(set(_LOSSES)), losses.Loss, default="hinge", kw_only=False)
+    multi_class: str = parameter(StrOptions({"joint", "ovr"}), default="joint")
+    class_weight: Any = parameter(StrOptions({"balanced"}), dict, None, default=None)
 
-    def __init__(
-        self,
-        loss: str | losses.Loss = "hinge",
-        *,
-        kernel: Any = "rbf",
-        gamma: Any = "scale",
-        C: float = 1.0,
-        multi_class: str = "joint",
-        degree: float = 3,
-        coef0: float = 0.0,
-        solver: str = "sgd",
-        n_centers: int | str = "auto",
-        max_centers: int | None = None,
-        centers: Any = None,
-        fit_intercept: bool = True,
-        class_weight: Any = None,
-        tol: float | None = None,
-        max_iter: int | None = None,
-        optimizer: optax.GradientTransformation | None = None,
-        warm_start: bool = False,
-        memory_budget: float | str | None = None,
-        verbose: bool | None = None,
-        random_state: Any = None,
-        device: DeviceChoice = None,
-        max_time: float | None = None,
-        checkpoint: str | PathLike | None = None,
-    ) -> None:
-        self._store_parameters(locals())
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit labels of any type."""
-        with self._fitting(X, y, sample_weight) as progress:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
+        """Fit labels of any type. With metadata routing, `params` go to the callbacks."""
+        with self._fitting(X, y, sample_weight, params) as progress:
             X, y = self._read(X, reset=True), read_labels(y)
             sample_weight = self._read_weights(sample_weight, X, y)
             self.classes_, codes, _, factors = encode_labels(y, sample_weight, self.class_weight)
             self.loss_ = self._choose_loss(len(self.classes_))
-            rows = self._minimize(self.loss_, X, self._targets(codes), sample_weight, factors, 1.0, progress)
-            self._start_stream(rows, codes, sample_weight * factors)
+            rows = self._minimize(
+                self.loss_, X, self._targets(codes), sample_weight, progress, class_factors=factors
+            )
+            self._start_stream(X, rows, codes, sample_weight * factors)
         return self
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None, **params: Any
+    ) -> Self:
         """Learn from one more batch of rows. The first call must list all the `classes`."""
         is_first = not hasattr(self, "classes_")
-        with self._fitting(X, resumable=False) as progress:
+        with self._fitting(X, y, sample_weight, params, "partial_fit") as progress:
             X, y = self._read(X, reset=is_first), read_labels(y)
             if is_first and classes is None:
                 raise ValueError("classes must be passed on the first call to partial_fit.")
@@ -161,13 +133,13 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
 
     def decision_function(self, X: Any) -> np.ndarray:
         """A score for each class or, with two classes, one score that is positive for the second."""
-        return self._scores(
+        return self._evaluate(
             X, lambda scores: scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) else scores
         )
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with the highest score."""
-        return self._scores(
+        return self._evaluate(
             X, lambda scores: self.classes_[scores.argmax(1) if scores.ndim == 2 else (scores > 0) * 1]
         )
 
@@ -179,12 +151,12 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`, without underflow."""
-        return self._scores(X, self._log_probabilities)
+        return self._evaluate(X, self._log_probabilities)
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each class, for the logistic loss."""
-        return self._scores(X, lambda scores: np.exp(self._log_probabilities(scores)))
+        return self._evaluate(X, lambda scores: np.exp(self._log_probabilities(scores)))
 
     def _log_probabilities(self, scores: np.ndarray) -> np.ndarray:
         if not isinstance(self.loss_, losses.Softmax):

@@ -1,29 +1,72 @@
 """Kernel ridge regression."""
 
-from os import PathLike
-from typing import Any, ClassVar, Self
+import functools
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import pairwise_kernels
-from sklearn.utils._param_validation import StrOptions
 
 from kernax._runtime.checks import require_non_negative
-from kernax._runtime.hardware import DeviceChoice
-from kernax.estimators.base import KernelEstimator
+from kernax.estimators._sklearn import StrOptions
+from kernax.estimators.base import PREDICTION_ERROR, KernelEstimator, Stoppable
+from kernax.estimators.endings import check_ending
 from kernax.estimators.frames import as_attribute
-from kernax.estimators.protocol import COUNT, NON_NEGATIVE, POSITIVE
+from kernax.estimators.functions import checked_block
+from kernax.estimators.parameters import COUNT, NON_NEGATIVE, POSITIVE, parameter, with_parameters
 from kernax.estimators.targets import read_values
 from kernax.losses import Squared
-from kernax.solvers.driver import Settings
-from kernax.solvers.linear_ridge import ridge_features, solve_linear_ridge
-from kernax.solvers.ridge import solve_ridge
-from kernax.solvers.spread import robust_spread
-from kernax.training.solve import ridge_on_centers
-from kernax.training.task import Task
+from kernax.training.plan import BasisKind
+from kernax.training.result import Expansion, Fit
+from kernax.training.run import train
+from kernax.training.task import Options, Task
 
 
-class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
+@with_parameters
+class RidgeEstimator(MultiOutputMixin, RegressorMixin, KernelEstimator):
+    """What `KernelRidge` and `KernelRidgeCV` share."""
+
+    kernel: Any = parameter(default="linear")
+    gamma: Any = parameter(None, default=None)
+    degree: float = parameter(NON_NEGATIVE, default=3)
+    coef0: float = parameter(default=1)
+    kernel_params: dict | None = parameter(dict, None, default=None)
+    fit_intercept: bool = parameter("boolean", default=False)
+
+    @property
+    def _block_function(self) -> Callable[[Any, Any], np.ndarray]:
+        """As in scikit-learn's KernelRidge, a plain callable takes two single rows."""
+        return functools.partial(
+            checked_block, functools.partial(_of_pairs, self.kernel, self.kernel_params or {})
+        )
+
+    def _keep(self, fit: Fit) -> None:
+        task, plan, solution, _ = fit
+        self.plan_, self.converged_ = plan, bool(solution.converged)
+        self.gap_, self.n_iter_ = float(solution.gap), int(solution.n_iter)
+        has_centers = plan.basis == BasisKind.CENTERS
+        dual_coef = solution.coef if has_centers else task.order.spread(solution.dual)
+        self.dual_coef_ = dual_coef.reshape(-1, *task.score_shape)
+        self.intercept_ = solution.intercept.reshape(task.score_shape)[()]
+        # Predictions need each repeated row only once.
+        is_on_rows = plan.basis == BasisKind.ROWS
+        expansion = Expansion(solution.coef, task.order.index, None) if is_on_rows else fit.expansion()
+        self._keep_expansion(expansion, task.pool, task.source, PREDICTION_ERROR * task.score_scale)
+        centers = np.empty((0, 0)) if self._is_precomputed else self.model_.centers
+        self.X_fit_ = as_attribute(centers if has_centers else task.pool)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predictions, shaped like the y that was fitted."""
+        return self._evaluate(X)
+
+
+def _of_pairs(function: Callable[..., float], parameters: dict, X: Any, Z: Any) -> np.ndarray:
+    return pairwise_kernels(X, None if Z is X else Z, metric=function, **parameters)
+
+
+@with_parameters
+class KernelRidge(Stoppable, RidgeEstimator):
     """Minimise Σ_i w_i (y_i − f(x_i))² + alpha·‖f‖², by preconditioned conjugate gradients.
 
     It has scikit-learn's parameters, defaults and answers, and never needs the Gram matrix whole.
@@ -51,6 +94,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         X_fit_: The training rows, or the centres.
         dual_coef_: Their coefficients, with a column for each target if y is 2-D.
         intercept_: The constant.
+        model_, plan_: The predictions as a `Model`, and how it was fitted.
         converged_, gap_, n_iter_: How the fit ended. The gap is that residual.
 
     >>> X = np.linspace(0, 3, 30)[:, None]
@@ -58,86 +102,29 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
     array([1.])
     """
 
-    _parameter_constraints: ClassVar[dict[str, list]] = {
-        **KernelEstimator._parameter_constraints,
-        "gamma": [*KernelEstimator._parameter_constraints["gamma"], None],
-        "alpha": [NON_NEGATIVE, "array-like"],
-        "kernel_params": [dict, None],
-        "fit_intercept": ["boolean"],
-        "n_centers": [StrOptions({"all"}), COUNT],
-        "centers": ["array-like", "sparse matrix", None],
-        "random_state": ["random_state"],
-        "tol": [POSITIVE, None],
-        "max_iter": [COUNT, None],
-    }
-    alpha: Any
-    kernel_params: dict | None
-    fit_intercept: bool
-    n_centers: Any
-    centers: Any
-    tol: float | None
-    max_iter: int | None
+    alpha: Any = parameter(NON_NEGATIVE, "array-like", default=1, kw_only=False)
+    n_centers: Any = parameter(StrOptions({"all"}), COUNT, default="all")
+    centers: Any = parameter("array-like", "sparse matrix", None, default=None)
+    tol: float | None = parameter(POSITIVE, None, default=None)
+    max_iter: int | None = parameter(COUNT, None, default=None)
+    random_state: Any = parameter("random_state", default=None)
 
-    def __init__(
-        self,
-        alpha: Any = 1,
-        *,
-        kernel: Any = "linear",
-        gamma: Any = None,
-        degree: float = 3,
-        coef0: float = 1,
-        kernel_params: dict | None = None,
-        fit_intercept: bool = False,
-        n_centers: Any = "all",
-        centers: Any = None,
-        tol: float | None = None,
-        max_iter: int | None = None,
-        memory_budget: float | str | None = None,
-        verbose: bool | None = None,
-        random_state: Any = None,
-        device: DeviceChoice = None,
-        max_time: float | None = None,
-        checkpoint: str | PathLike | None = None,
-    ) -> None:
-        self._store_parameters(locals())
-
-    def _call_kernel(self, X: Any, Z: Any) -> np.ndarray:
-        return pairwise_kernels(X, None if Z is X else Z, metric=self.kernel, **(self.kernel_params or {}))
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit one or several targets."""
-        with self._fitting(X, y, sample_weight) as progress:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
+        """Fit one or several targets. With metadata routing, `params` go to the callbacks."""
+        with self._fitting(X, y, sample_weight, params) as progress:
             X, y = self._read(X, reset=True), read_values(y)
-            centers = self._read_centers(self.centers, X)
+            centers, weights = self._read_centers(self.centers, X), self._read_weights(sample_weight, X, y)
             seed = 0 if self.n_centers == "all" else self._draw_seed(progress)
-            source, distinct = self._prepare(
-                X, y, self._read_weights(sample_weight, X, y), 1.0, seed, centers
+            source, distinct = self._prepare(X, y, weights, seed=seed, centers=centers)
+            alpha = self._read_alpha(y.size // len(y))
+            C = np.divide(1, alpha, out=np.full_like(alpha, np.inf), where=alpha > 1e-300)
+            options = Options("exact", self.n_centers, None, self.fit_intercept, self.tol, self.max_iter)
+            fit = train(
+                Task.of(source, distinct, Squared(), y, C, options, X if centers is None else centers),
+                progress,
             )
-            targets = y.reshape(len(y), -1)[distinct.index]
-            alpha, scale = self._read_alpha(targets.shape[1]), robust_spread(targets, distinct.weights)
-            settings = Settings(self.fit_intercept, self.tol, self.max_iter, progress)
-            problem = (targets, distinct.weights, alpha, settings)
-            if centers is not None or (self.n_centers != "all" and self.n_centers < source.size):
-                index = distinct.index[: self.n_centers] if centers is None else np.arange(centers.shape[0])
-                solution = ridge_on_centers(
-                    Task(source, Squared(), targets, distinct.weights, 1 / np.maximum(alpha, 1e-300), index),
-                    settings,
-                )
-                self._keep_expansion(source, X if centers is None else centers, index, solution.coef, scale)
-                rows, dual_coef = self._expansion.centers, solution.coef
-            elif features := ridge_features(source):
-                solution, dual_coef = solve_linear_ridge(features, *problem)
-                self._keep_weight_vectors(solution.coef, source.budget)
-                rows, dual_coef = X, distinct.spread(dual_coef)
-            else:
-                solution = solve_ridge(source, *problem)
-                self._keep_expansion(source, X, distinct.index, solution.coef, scale)
-                rows, dual_coef = X, distinct.spread(solution.coef)
-            self._report(source, solution)
-            self.X_fit_ = as_attribute(rows)
-            self.dual_coef_ = dual_coef.reshape(-1, *y.shape[1:])
-            self.intercept_ = solution.intercept.reshape(y.shape[1:])[()]
-            self.n_iter_ = int(solution.n_iter)
+            check_ending(self, fit, progress.stopped_by)
+            self._keep(fit)
         return self
 
     def _read_alpha(self, n_targets: int) -> np.ndarray:
@@ -149,7 +136,3 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
                 f"alpha has shape {alpha.shape}, but y has {n_targets} target(s). Give one, or one each."
             )
         return alpha[:1] if np.all(alpha == alpha[0]) else alpha
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Predictions, shaped like the y that was fitted."""
-        return self._evaluate(X, lambda sums: sums.reshape(-1, *self.dual_coef_.shape[1:]) + self.intercept_)

@@ -10,27 +10,28 @@ import copy
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
 from kernax._runtime.arrays import FLOAT64, Array, bucket, cast, chunks, on_host
 from kernax._runtime.checks import muted
 from kernax._runtime.compiling import compiled
+from kernax._runtime.hardware import Hardware
 from kernax._runtime.machine import budget_in_bytes, require_memory
+from kernax._runtime.progress import Progress
 from kernax.estimators.base import select_rows
 from kernax.estimators.risk import RiskMinimizer
 from kernax.estimators.sample import Sample
 from kernax.estimators.stepper import Stepper
 from kernax.kernels import Linear
 from kernax.losses import Loss
-from kernax.matrices.predictor import Expansion
-from kernax.matrices.source import BYTES_PER_ROW
 from kernax.matrices.sparse import dense
-from kernax.solvers.driver import Progress
 from kernax.solvers.sgd.sampling import priority_sample, shares
-from kernax.solvers.spread import robust_spread
-from kernax.training.streaming import CHUNK_ENTRIES, SAMPLE_ROWS
-from kernax.training.task import MAX_FEATURES
+from kernax.training.plan import BasisKind
+from kernax.training.result import Expansion
+from kernax.training.streaming import rows_that_fit
+from kernax.training.task import Options
 
 # A stream cannot be held out from and read again, so "auto" means this many centres.
 AUTO_CENTERS = 2048
@@ -72,12 +73,22 @@ class OnlineRiskMinimizer(RiskMinimizer):
         """What the loss takes for the y of a batch."""
         return y
 
-    def _start_stream(self, rows: np.ndarray, y: np.ndarray, weights: np.ndarray) -> None:
-        """After `fit`, the `rows` that became centres are a sample that costs little to keep."""
+    def _start_stream(self, X: Any, rows: np.ndarray, y: np.ndarray, weights: np.ndarray) -> None:
+        """After `fit`, the `rows` that became centres are a sample that costs little to keep.
+
+        A linear model holds no rows. The mean of each class stands in, so that none is forgotten.
+        """
         if len(rows) and self._has_feature_rows:
-            sample = Sample(self._expansion.centers, y[rows], weights[rows])
             n_rows = max(self._n_rows_seen, len(rows))  # the fit counted repeated rows once
-            self._stream = Stream(sample, n_rows, n_rows)
+            self._stream = Stream(Sample(self.model_.centers, y[rows], weights[rows]), n_rows, n_rows)
+        elif self.plan_.basis == BasisKind.FEATURES and is_classifier(self):
+            totals = np.bincount(y, weights)
+            share = sparse.csc_array((weights / totals[y], (y, np.arange(len(y)))))
+            runs = chunks(len(y), X.shape[1], 2**22)
+            means = sum(dense(share[:, run] @ select_rows(X, np.arange(run.start, run.stop))) for run in runs)
+            self._stream = Stream(
+                Sample(np.asarray(means), np.arange(len(totals)), totals), self._n_rows_seen
+            )
 
     def _learn(self, X: Any, y: np.ndarray, weights: np.ndarray, progress: Progress) -> None:
         if not self._has_feature_rows or np.isinf(self.C):
@@ -88,10 +99,13 @@ class OnlineRiskMinimizer(RiskMinimizer):
                 f"y has shape {y.shape}, but this model's targets have shape {self.dual_coef_.shape[1:]}."
             )
         budget, row_length = budget_in_bytes(self.memory_budget), X.shape[1] + int(np.prod(target_shape))
+        sizes = Hardware.current().sizes
         job = "partial_fit reads dense rows, and keeping some of these"
         require_memory(32 * self._most_centers * X.shape[1], budget, job, "use fit")
-        capacity = max(min(SAMPLE_ROWS, CHUNK_ENTRIES // row_length), SAMPLE_PER_CENTER * self._most_centers)
-        capacity = max(min(capacity, budget // (32 * row_length + 2 * BYTES_PER_ROW)), self._most_centers)
+        capacity = max(
+            min(sizes.sample_rows, sizes.chunk_entries // row_length), SAMPLE_PER_CENTER * self._most_centers
+        )
+        capacity = max(min(capacity, rows_that_fit(row_length, budget // 2)), self._most_centers)
         order = np.random.default_rng(0).permutation(np.flatnonzero(weights))
         for run in chunks(len(order), 1, capacity):
             rows = order[run]
@@ -105,7 +119,11 @@ class OnlineRiskMinimizer(RiskMinimizer):
     @property
     def _has_feature_weights(self) -> bool:
         is_linear = self.kernel == "linear" or type(self.kernel) is Linear
-        return is_linear and self.centers is None and self.n_features_in_ <= MAX_FEATURES
+        return (
+            is_linear
+            and self.centers is None
+            and self.n_features_in_ <= Hardware.current().sizes.most_features
+        )
 
     def _has_every_row_as_center(self, n_rows: int) -> bool:
         return n_rows <= self._most_centers and self.centers is None and not self._has_feature_weights
@@ -119,7 +137,9 @@ class OnlineRiskMinimizer(RiskMinimizer):
         before = before._replace(sample=before.sample._replace(X=dense(before.sample.X)))
         is_early = before.is_whole and self._has_every_row_as_center(before.n_fitted + 1)
         if not (is_early or before.stepper):
-            before = self._with_stepper(before, before.sample if len(before.sample.y) else batch, capacity)
+            before = self._with_stepper(
+                before, before.sample if before.n_fitted else before.sample.joined(batch), capacity
+            )
         stream = before._replace(sample=before.sample.joined(batch), n_rows=before.n_rows + len(batch.y))
         self._weight_seen, self._n_rows_seen = self._weight_seen + batch.weights.sum(), stream.n_rows
         # Only a fit to every row has a measure of how far it is from the optimum.
@@ -160,18 +180,25 @@ class OnlineRiskMinimizer(RiskMinimizer):
             self._take_steps(self._with_stepper(reviewed, stream.sample, capacity), batch)
         if stream.is_whole or self._is_beaten(stream, progress):
             model = self._refitted(stream.sample, progress)
-            if not progress.is_late:  # a fit that was cut short may be worse than the model so far
+            if not progress.must_stop:  # a fit that was cut short may be worse than the model so far
                 self._adopt(model, stream)
 
     def _is_beaten(self, stream: Stream, progress: Progress) -> bool:
         """The steps have seen more rows than the sample holds, so a new fit must prove itself."""
-        sample = stream.sample
-        is_held_out = np.arange(len(sample.y)) % HELD_OUT_EVERY == HELD_OUT_EVERY - 1
+        sample, stepper = stream.sample, self._stream and self._stream.stepper
         # After `fit`, the sample at first lacks most of what the model has learnt from.
-        if not (stream.n_fitted and 2 * sample.weights.sum() >= self._weight_seen and is_held_out.any()):
+        if not (stepper and stream.n_fitted and 2 * sample.weights.sum() >= self._weight_seen):
             return False
-        rival, held_out = self._refitted(sample.select(~is_held_out), progress), sample.select(is_held_out)
-        return rival._total_loss(held_out) < self._total_loss(held_out)
+        # A row that no other resembles stands only for itself, so both models are judged on it as seen.
+        is_unique = stepper.is_unique(self._priced(self._scaled(sample)))
+        is_held_out = ~is_unique & (np.arange(len(sample.y)) % HELD_OUT_EVERY == HELD_OUT_EVERY - 1)
+        if not is_held_out.any():
+            return False
+        judged = sample._replace(weights=sample.weights * np.where(is_held_out, HELD_OUT_EVERY, 1))
+        judged = judged.select(is_held_out | is_unique)
+        return self._refitted(sample.select(~is_held_out), progress)._total_loss(judged) < self._total_loss(
+            judged
+        )
 
     def _refitted(self, sample: Sample, progress: Progress) -> Self:
         """A copy that is fitted to the sample, as if that were all the rows seen."""
@@ -185,12 +212,10 @@ class OnlineRiskMinimizer(RiskMinimizer):
             tol=None,
             max_iter=None if is_exact else REVIEW_EPOCHS,
         )
-        targets = self._targets(sample.y)
-        weights = self._scaled(sample).weights
-        scale = 1.0 if is_classifier(self) else robust_spread(targets.reshape(len(targets), -1), weights)
+        targets, weights = self._targets(sample.y), self._scaled(sample).weights
         # The rows so far may lack a class, and then there is no optimum to converge to.
         with muted(ConvergenceWarning):
-            model._minimize(self.loss_, sample.X, targets, weights, 1.0, scale, progress, must_stream=True)
+            model._minimize(self.loss_, sample.X, targets, weights, progress, must_stream=not is_exact)
         return model
 
     def _adopt(self, model: Self, stream: Stream) -> None:
@@ -210,21 +235,23 @@ class OnlineRiskMinimizer(RiskMinimizer):
 
     def _total_loss(self, batch: Sample) -> float:
         X, y, cost = self._priced(batch).padded(bucket(len(batch.y)))
-        scores = self._expansion(X, len(X))[:, 0] + self.intercept_
+        scores = (
+            self.model_.kernel_sums(X, budget_in_bytes(self.memory_budget)).reshape(len(X), -1)
+            + self.intercept_
+        )
         return float(_weighted_loss(cast(on_host(self.loss_), FLOAT64), y, scores, cost))
 
     def _with_stepper(self, stream: Stream, sample: Sample, capacity: int) -> Stream:
         """The stream with a stepper that starts from the present model."""
         stepper = Stepper.start(
-            self._expansion,
-            self.intercept_,
-            not len(self._center_index),
+            self.model_,
             self.loss_,
             self._priced(self._scaled(sample)),
-            bucket(max(capacity, len(sample.y))),
-            stream.n_rows,
-            self.fit_intercept,
-            self.optimizer,
+            Options(fit_intercept=self.fit_intercept, optimizer=self.optimizer),
+            is_linear=not len(self._center_index),
+            length=bucket(max(capacity, len(sample.y))),
+            n_rows=stream.n_rows,
+            budget=budget_in_bytes(self.memory_budget),
         )
         return stream._replace(stepper=stepper, news=0.0)
 
@@ -240,17 +267,17 @@ class OnlineRiskMinimizer(RiskMinimizer):
             raise ValueError(
                 "Kernel values or the loss overflowed on this batch. Scale X and y as in earlier ones."
             )
-        if stepper.centers is None:
-            self._keep_weight_vectors(coef, self._expansion.budget)
-        else:
-            self._expansion = Expansion(self.kernel_, stepper.centers, coef, FLOAT64, self._expansion.budget)
-        self._publish(intercept, self.dual_coef_.shape[1:])
-        self._stream, self.solver_, self.objective_, self._dual = (
-            stream._replace(stepper=stepper),
-            "sgd",
-            np.nan,
-            None,
+        centers = stepper.centers
+        if centers is None:
+            coef, _, centers = Expansion.of_weights(coef)
+        self.centers_, self.dual_coef_, self.intercept_ = (
+            centers,
+            coef.reshape(-1, *self._score_shape),
+            intercept,
         )
+        self.solver_, self.objective_ = "sgd", np.nan
+        self._stream, self._dual = stream._replace(stepper=stepper), None
+        self._set_model(centers, coef)
 
     def __getstate__(self) -> dict[str, Any]:
         """The stepper belongs to a device, and is rebuilt from the model on the next batch."""

@@ -1,19 +1,20 @@
 """One-against-one classification: a problem for each pair of classes, all solved as one batch."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import expit
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
-from sklearn.utils._param_validation import Hidden, StrOptions
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from kernax._runtime.arrays import bucket
 from kernax._runtime.machine import budget_in_bytes, require_memory
+from kernax.estimators._sklearn import Hidden, StrOptions
 from kernax.estimators.base import select_rows
+from kernax.estimators.parameters import parameter, with_parameters
 from kernax.estimators.probability import (
     SAMPLE_ROWS,
     count_observations,
@@ -22,12 +23,18 @@ from kernax.estimators.probability import (
     fit_sigmoid,
     repeats_are_copies,
 )
-from kernax.estimators.repeats import Distinct
 from kernax.estimators.svm import SupportVectorMachine
 from kernax.estimators.targets import encode_labels, read_labels
+from kernax.kernels import Linear
+from kernax.losses import Hinge
+from kernax.matrices.predictor import group_slices
+from kernax.model import Model
 from kernax.solvers.dual.batch import Outcome
 from kernax.solvers.dual.problem import Problem
 from kernax.solvers.dual.solver import DualSolver
+from kernax.training.repeats import Distinct
+from kernax.training.run import begin_dual
+from kernax.training.task import Task
 
 # The folds' tolerance is this many times `tol`, which is still far less than the choice of folds changes.
 FOLD_TOL = 20
@@ -37,32 +44,56 @@ BYTES_PER_VARIABLE = 200
 FAR = 1e100
 
 
-class Pair(NamedTuple):
+class Pairs(NamedTuple):
+    """The variables of all the pairs of classes, end to end."""
+
     rows: np.ndarray
     signs: np.ndarray
-    """+1 on the first class, as in LIBSVM."""
+    """+1 on a pair's first class, as in LIBSVM."""
     columns: np.ndarray
     """Each row has a coefficient against every other class, and this is the place of the pair's."""
     weights: np.ndarray
+    sizes: np.ndarray
+
+    @classmethod
+    def of(cls, groups: np.ndarray, weights: np.ndarray, ranks: np.ndarray) -> Self:
+        """A pair's rows are mixed by their `ranks`: long sums of one sign would lose float32's digits."""
+        n_classes, mixed = groups[-1] + 1, np.argsort(ranks).astype(np.int32)
+        rows, columns = np.repeat(mixed, n_classes - 1), np.tile(np.arange(n_classes - 1), len(mixed))
+        numbers, is_first = pair_of(groups[rows], columns, n_classes)
+        order = np.argsort(numbers.astype(np.min_scalar_type(numbers.max())), kind="stable")
+        rows = rows[order]
+        return cls(
+            rows, np.where(is_first[order], 1.0, -1.0), columns[order], weights[rows], np.bincount(numbers)
+        )
+
+    @property
+    def runs(self) -> list[slice]:
+        return group_slices(self.sizes.tolist())
 
 
+def pair_of(classes: np.ndarray, columns: np.ndarray, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """For coefficients in LIBSVM's layout, the number of their pair, and whether their class is its first."""
+    is_first = columns >= classes
+    first, second = np.minimum(classes, columns), np.where(is_first, columns + 1, classes)
+    return first * (2 * n_classes - first - 1) // 2 + second - first - 1, is_first
+
+
+def sign_for(n_classes: int) -> int:
+    """LIBSVM's values favour a pair's first class. With two classes, scikit-learn's favour the second."""
+    return -1 if n_classes == 2 else 1
+
+
+@with_parameters
 class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
-    _parameter_constraints: ClassVar[dict[str, list]] = {
-        **SupportVectorMachine._parameter_constraints,
-        # scikit-learn's own default is the word, which means False.
-        "probability": ["boolean", Hidden(StrOptions({"deprecated"}))],
-        "class_weight": [StrOptions({"balanced"}), dict, None],
-        "decision_function_shape": [StrOptions({"ovr", "ovo"})],
-        "break_ties": ["boolean"],
-        "random_state": ["random_state"],
-    }
-    probability: bool | str
-    class_weight: Any
-    decision_function_shape: str
-    break_ties: bool
-    random_state: Any
+    # scikit-learn's own default is the word, which means False.
+    probability: bool | str = parameter("boolean", Hidden(StrOptions({"deprecated"})), default=False)
+    class_weight: Any = parameter(StrOptions({"balanced"}), dict, None, default=None)
+    decision_function_shape: str = parameter(StrOptions({"ovr", "ovo"}), default="ovr")
+    break_ties: bool = parameter("boolean", default=False)
+    random_state: Any = parameter("random_state", default=None)
 
-    def _problem(self, pair: Pair) -> Problem:
+    def _problems(self, pairs: Pairs) -> list[Problem]:
         raise NotImplementedError
 
     def _scale(self, outcome: Outcome) -> float:
@@ -75,48 +106,78 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
     def _check_feasible(self, class_totals: np.ndarray) -> None:
         pass
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit labels of any type."""
-        with self._fitting(X, y, sample_weight) as progress:
+    @classmethod
+    def from_model(
+        cls,
+        model: Model,
+        classes: Any,
+        n_features: int | None = None,
+        sigmoids: Any = None,
+        **parameters: Any,
+    ) -> Self:
+        """The fitted SVM whose support vectors are the centres of `model`, in runs of its `class_sizes`.
+
+        `classes` are the sorted labels, and `sigmoids` is a pair of arrays like `probA_` and `probB_`.
+        """
+        estimator = cls(kernel=model.kernel, probability=sigmoids is not None).set_params(**parameters)
+        estimator.classes_, estimator.label_order_ = np.asarray(classes), np.arange(len(classes))
+        estimator.probA_, estimator.probB_ = np.empty((2, 0)) if sigmoids is None else sigmoids
+        estimator._scales = np.ones(np.size(model.intercept))
+        estimator._adopt(model, n_features)
+        return estimator
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
+        """Fit labels of any type. With metadata routing, `params` go to the callbacks."""
+        with self._fitting(X, y, sample_weight, params) as progress:
             X, y = self._read(X, reset=True), read_labels(y)
             sample_weight = self._read_weights(sample_weight, X, y)
             self.classes_, codes, self.class_weight_, factors = encode_labels(
                 y, sample_weight, self.class_weight
             )
-            n_classes, C = len(self.classes_), getattr(self, "C", 1.0)
-            self._label_order = np.arange(n_classes)  # who wins ties; a model file has an order of its own
+            n_classes, sign = len(self.classes_), sign_for(len(self.classes_))
+            self.label_order_ = np.arange(n_classes)
             self._check_size(np.bincount(codes))
-            source, distinct = self._prepare(X, codes, sample_weight, factors)
+            source, distinct = self._prepare(X, codes, sample_weight, class_factors=factors)
             by_class = np.argsort(codes[distinct.index], kind="stable")
-            source, distinct = self._centred(source.select(by_class)), distinct.reordered(by_class)
+            source, distinct = source.select(by_class), distinct.reordered(by_class)
+            source = source.centred() if type(source.kernel) is Linear else source
             groups = codes[distinct.index]
-            pairs = _make_pairs(groups, distinct.weights, by_class)
             self._check_feasible(np.bincount(groups, distinct.weights))
 
-            # With two classes, scikit-learn's scores are positive for the second.
-            flip = -1 if n_classes == 2 else 1
-            problems = [self._problem(pair) for pair in pairs]
+            pairs = Pairs.of(groups, distinct.weights, by_class)
+            problems = self._problems(pairs)
             if (previous := self._previous(distinct, n_classes - 1)) is not None:
+                guess = sign * previous[pairs.rows, pairs.columns] / np.repeat(self._scales, pairs.sizes)
                 problems = [
-                    problem.starting_near(flip * previous[pair.rows, pair.columns] / scale)
-                    for problem, pair, scale in zip(problems, pairs, self._scales, strict=True)
+                    problem.starting_near(guess[run])
+                    for problem, run in zip(problems, pairs.runs, strict=True)
                 ]
-            solver = self._solver(source, progress, hard_margin=bool(np.isinf(C)))
+            task = Task.of(source, distinct, Hinge(), codes, self._cost, self._options, X)
+            plan, solver = begin_dual(task._replace(problem_sizes=pairs.sizes), progress)
             outcomes = self._solve(solver, problems)
+            progress.end_stage()
+
             self._scales: np.ndarray = np.array([self._scale(outcome) for outcome in outcomes])
-            coef, bound = np.zeros((2, source.size, n_classes - 1))
-            for pair, outcome, scale in zip(pairs, outcomes, self._scales, strict=True):
-                coef[pair.rows, pair.columns] = flip * scale * outcome.coef
-                bound[pair.rows, pair.columns] = C * scale
-            intercept = flip * self._scales * [outcome.multipliers.mean() for outcome in outcomes]
-            self._keep(source, X, distinct, coef, bound, intercept, outcomes, groups)
+            (coef, bound), scales = (
+                np.zeros((2, source.size, n_classes - 1)),
+                np.repeat(self._scales, pairs.sizes),
+            )
+            coef[pairs.rows, pairs.columns] = (
+                sign * scales * np.concatenate([outcome.coef for outcome in outcomes])
+            )
+            bound[pairs.rows, pairs.columns] = self._cost * scales
+            intercept = sign * self._scales * np.mean([outcome.multipliers for outcome in outcomes], axis=1)
 
             sigmoids = np.empty((0, 2))
-            if self._wants_probabilities:
+            if self._wants_probabilities and not any(outcome.is_inseparable for outcome in outcomes):
                 observations = self._observations(X, sample_weight, distinct, by_class)
                 importance = distinct.weights / factors[distinct.index]
+                progress.begin_stage("folds for the probabilities", FOLD_TOL * self.tol)
                 sigmoids = self._calibrate(solver, pairs, outcomes, groups, observations, importance)
+                progress.end_stage()
             self.probA_, self.probB_ = sigmoids[:, 0], sigmoids[:, 1]
+            self._report(task, plan, coef, intercept, outcomes, progress)
+            self._keep_support(task, coef, bound, groups)
         return self
 
     def _check_size(self, class_sizes: np.ndarray) -> None:
@@ -143,27 +204,29 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
     def _calibrate(
         self,
         solver: DualSolver,
-        pairs: Sequence[Pair],
+        pairs: Pairs,
         outcomes: Sequence[Outcome],
         groups: np.ndarray,
         observations: np.ndarray,
         importance: np.ndarray,
     ) -> np.ndarray:
         """Platt's sigmoid for each pair, fitted to cross-validated decision values."""
-        held_out = deal_folds(observations, groups, self._draw_seed(solver.options.progress))
+        held_out = deal_folds(observations, groups, self._draw_seed(solver.settings.progress))
         by_fold = [self._fold_values(solver, pairs, outcomes, groups, shares) for shares in held_out]
         sigmoids = []
-        for pair, *values in zip(pairs, *by_fold, strict=True):
-            folds, rows = np.nonzero(held_out[:, pair.rows])
-            weights = (held_out[:, pair.rows] * importance[pair.rows])[folds, rows]
-            sizes = (observations[pair.rows] @ (pair.signs == sign) for sign in (1, -1))
-            sigmoids.append(fit_sigmoid(np.array(values)[folds, rows], pair.signs[rows], weights, *sizes))
+        for run, *folds in zip(pairs.runs, *by_fold, strict=True):
+            rows, signs, values = pairs.rows[run], pairs.signs[run], np.array(folds)
+            # A fold that ran out of time has values on only some rows.
+            is_used = (held_out[:, rows] > 0) & np.isfinite(values)
+            weights = (held_out[:, rows] * importance[rows])[is_used]
+            sizes = (observations[rows] @ (signs == sign) for sign in (1, -1))
+            sigmoids.append(fit_sigmoid(values[is_used], signs[np.nonzero(is_used)[1]], weights, *sizes))
         return np.array(sigmoids)
 
     def _fold_values(
         self,
         solver: DualSolver,
-        pairs: Sequence[Pair],
+        pairs: Pairs,
         outcomes: Sequence[Outcome],
         groups: np.ndarray,
         held_out: np.ndarray,
@@ -172,11 +235,10 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         kept = 1 - held_out
         # A model that had never met a class would give all its rows to the other.
         kept[np.bincount(groups, kept)[groups] == 0] = 1
+        problems = self._problems(pairs._replace(weights=pairs.weights * kept[pairs.rows]))
         problems = [
-            self._problem(pair._replace(weights=pair.weights * kept[pair.rows]))
-            ._replace(tol=FOLD_TOL * self.tol)
-            .starting_near(whole.coef)
-            for pair, whole in zip(pairs, outcomes, strict=True)
+            problem._replace(tol=FOLD_TOL * self.tol).starting_near(whole.coef)
+            for problem, whole in zip(problems, outcomes, strict=True)
         ]
         # Rows stay in even with no weight, so their residuals give their decision values.
         return [
@@ -184,15 +246,9 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
             for problem, outcome in zip(problems, self._solve(solver, problems), strict=True)
         ]
 
-    def _combine(self, sums: np.ndarray) -> np.ndarray:
-        if sums.shape[1] == 1:  # two classes, or a linear model, have one column for each pair already
-            return sums[:, 0]
-        first, second = np.triu_indices(len(self.classes_), 1)
-        return sums[:, first, second - 1] + sums[:, second, first]
-
-    def _for_first(self, sums: np.ndarray) -> np.ndarray:
+    def _for_first(self, values: np.ndarray) -> np.ndarray:
         """Each pair's decision value, positive for its first class."""
-        return (self._combine(sums) + self.intercept_) * (-1 if len(self.classes_) == 2 else 1)
+        return sign_for(len(self.classes_)) * values.reshape(len(values), -1)
 
     def _tally(self, for_first: np.ndarray, for_second: np.ndarray) -> np.ndarray:
         """Each class's total over its pairs."""
@@ -202,9 +258,9 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         table[first, second], table[second, first] = for_first.T, for_second.T
         return table.sum(axis=1).T
 
-    def _ranked(self, sums: np.ndarray) -> np.ndarray:
+    def _ranked(self, scores: np.ndarray) -> np.ndarray:
         """Votes, plus a confidence too small to overturn a vote."""
-        values = self._for_first(sums)
+        values = self._for_first(scores)
         finite = np.clip(values, -FAR, FAR)
         confidence = self._tally(finite, -finite)
         return self._tally(values >= 0, values < 0) + confidence / (3 * (np.abs(confidence) + 1))
@@ -213,7 +269,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         """One score with two classes. With more, one for each class or, for "ovo", for each pair."""
         check_is_fitted(self)
         if len(self.classes_) == 2:
-            return self._evaluate(X, lambda sums: -self._for_first(sums)[:, 0])
+            return self._evaluate(X)
         return self._evaluate(X, self._ranked if self.decision_function_shape == "ovr" else self._for_first)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -221,21 +277,21 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
 
-        def winners(sums: np.ndarray) -> np.ndarray:
+        def winners(scores: np.ndarray) -> np.ndarray:
             if self.break_ties and len(self.classes_) > 2:
-                return self._ranked(sums).argmax(axis=1)
-            values = self._for_first(sums)
+                return self._ranked(scores).argmax(axis=1)
+            values = self._for_first(scores)
             first_wins = values > 0
             if not values.all():  # LIBSVM gives a pair's draw to the class that it lists later
-                first, second = np.argsort(self._label_order)[
+                first, second = np.argsort(self.label_order_)[
                     np.stack(np.triu_indices(len(self.classes_), 1))
                 ]
                 first_wins |= (values == 0) & (first > second)
-            return self._label_order[
-                self._tally(first_wins, ~first_wins)[:, self._label_order].argmax(axis=1)
+            return self.label_order_[
+                self._tally(first_wins, ~first_wins)[:, self.label_order_].argmax(axis=1)
             ]
 
-        return self._evaluate(X, lambda sums: self.classes_[winners(sums)])
+        return self._evaluate(X, lambda scores: self.classes_[winners(scores)])
 
     def _has_probabilities(self) -> bool:
         if not self._wants_probabilities:
@@ -249,8 +305,8 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
         if len(self.probA_) < len(self.intercept_):
             raise NotFittedError("predict_proba is not available when fitted with probability=False")
 
-        def probabilities(sums: np.ndarray) -> np.ndarray:
-            values = self._for_first(sums)
+        def probabilities(scores: np.ndarray) -> np.ndarray:
+            values = self._for_first(scores)
             log_odds = np.where(
                 np.isinf(values), values, -(self.probA_ * values.clip(-FAR, FAR) + self.probB_)
             )
@@ -262,17 +318,3 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`."""
         return np.log(self.predict_proba(X))
-
-
-def _make_pairs(groups: np.ndarray, weights: np.ndarray, ranks: np.ndarray) -> list[Pair]:
-    """A pair's rows are mixed by their `ranks`: long sums of one sign would lose float32's digits."""
-    members = np.split(np.arange(len(groups), dtype=np.int32), np.flatnonzero(np.diff(groups)) + 1)
-    pairs = []
-    for first, second in zip(*np.triu_indices(len(members), 1), strict=True):
-        rows = np.concatenate([members[first], members[second]])
-        rows = rows[np.argsort(ranks[rows], kind="stable")]
-        is_first = groups[rows] == first
-        pairs.append(
-            Pair(rows, np.where(is_first, 1.0, -1.0), np.where(is_first, second - 1, first), weights[rows])
-        )
-    return pairs

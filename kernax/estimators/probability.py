@@ -6,7 +6,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 from kernax._runtime.arrays import Array
-from kernax.estimators.repeats import row_hashes
+from kernax.training.repeats import row_hashes
 
 N_FOLDS = 5
 # This many distinct rows show how often values recur.
@@ -42,11 +42,16 @@ def repeats_are_copies(sample: Array, n_distinct: int) -> bool:
     return expected_matches < 0.01
 
 
+def stratified_folds(
+    classes: np.ndarray, n_folds: int, random: np.random.RandomState | np.random.Generator
+) -> np.ndarray:
+    """Each row's fold. Every class is shared out evenly, however small."""
+    return np.argsort(np.lexsort((random.random(len(classes)), classes))) % n_folds
+
+
 def deal_folds(observations: np.ndarray, classes: np.ndarray, seed: int) -> np.ndarray:
     """For each fold, the share of each row's observations that it holds out."""
-    random = np.random.RandomState(seed)
-    places = np.argsort(np.lexsort((random.rand(len(classes)), classes)))
-    shares = np.eye(N_FOLDS)[places % N_FOLDS]
+    shares = np.eye(N_FOLDS)[stratified_folds(classes, N_FOLDS, np.random.RandomState(seed))]
     # Dealing repeats in turn would give every fold the same labels on a point, and hide any overfitting.
     if (is_repeated := observations > 1).any():
         counts = np.minimum(observations[is_repeated], 2**53).astype(np.int64)

@@ -1,23 +1,19 @@
 """Regression with any loss."""
 
 from numbers import Real
-from os import PathLike
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
-import optax
 from sklearn.base import MultiOutputMixin, RegressorMixin
-from sklearn.utils._param_validation import Interval, StrOptions
 
 from kernax import losses
-from kernax._runtime.hardware import DeviceChoice
+from kernax.estimators._sklearn import Interval, StrOptions
 from kernax.estimators.online import OnlineRiskMinimizer
-from kernax.estimators.protocol import NON_NEGATIVE, POSITIVE
-from kernax.estimators.risk import RiskMinimizer
+from kernax.estimators.parameters import NON_NEGATIVE, POSITIVE, parameter, with_parameters
 from kernax.estimators.targets import read_values
-from kernax.solvers.spread import robust_spread
 
 
+@with_parameters
 class KernelRegressor(MultiOutputMixin, RegressorMixin, OnlineRiskMinimizer):
     """A kernel regressor for any loss, any number of rows, and one or several targets.
 
@@ -34,65 +30,29 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, OnlineRiskMinimizer):
     array([1.])
     """
 
-    _parameter_constraints: ClassVar[dict[str, list]] = {
-        **RiskMinimizer._parameter_constraints,
-        "loss": [
-            StrOptions({"epsilon_insensitive", "absolute", "huber", "quantile", "squared"}),
-            losses.Loss,
-        ],
-        "epsilon": [NON_NEGATIVE],
-        "delta": [POSITIVE],
-        "quantile": [Interval(Real, 0, 1, closed="neither")],
-    }
-    loss: str | losses.Loss
-    epsilon: float
-    delta: float
-    quantile: float
+    loss: str | losses.Loss = parameter(
+        StrOptions({"epsilon_insensitive", "absolute", "huber", "quantile", "squared"}),
+        losses.Loss,
+        default="epsilon_insensitive",
+        kw_only=False,
+    )
+    epsilon: float = parameter(NON_NEGATIVE, default=0.1)
+    delta: float = parameter(POSITIVE, default=1.0)
+    quantile: float = parameter(Interval(Real, 0, 1, closed="neither"), default=0.5)
 
-    def __init__(
-        self,
-        loss: str | losses.Loss = "epsilon_insensitive",
-        *,
-        kernel: Any = "rbf",
-        gamma: Any = "scale",
-        C: float = 1.0,
-        epsilon: float = 0.1,
-        delta: float = 1.0,
-        quantile: float = 0.5,
-        degree: float = 3,
-        coef0: float = 0.0,
-        solver: str = "sgd",
-        n_centers: int | str = "auto",
-        max_centers: int | None = None,
-        centers: Any = None,
-        fit_intercept: bool = True,
-        tol: float | None = None,
-        max_iter: int | None = None,
-        optimizer: optax.GradientTransformation | None = None,
-        warm_start: bool = False,
-        memory_budget: float | str | None = None,
-        verbose: bool | None = None,
-        random_state: Any = None,
-        device: DeviceChoice = None,
-        max_time: float | None = None,
-        checkpoint: str | PathLike | None = None,
-    ) -> None:
-        self._store_parameters(locals())
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit one or several targets."""
-        with self._fitting(X, y, sample_weight) as progress:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
+        """Fit one or several targets. With metadata routing, `params` go to the callbacks."""
+        with self._fitting(X, y, sample_weight, params) as progress:
             X, y = self._read(X, reset=True), read_values(y)
             weights = self._read_weights(sample_weight, X, y)
             self.loss_ = self._choose_loss()
-            scale = robust_spread(y.reshape(len(y), -1), weights)
-            rows = self._minimize(self.loss_, X, y, weights, 1.0, scale, progress)
-            self._start_stream(rows, y, weights)
+            rows = self._minimize(self.loss_, X, y, weights, progress)
+            self._start_stream(X, rows, y, weights)
         return self
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
         """Learn from one more batch of rows."""
-        with self._fitting(X, resumable=False) as progress:
+        with self._fitting(X, y, sample_weight, params, "partial_fit") as progress:
             X, y = self._read(X, reset=not hasattr(self, "dual_coef_")), read_values(y)
             self.loss_ = self._choose_loss()
             self._learn(X, y, self._read_weights(sample_weight, X, y), progress)
@@ -113,4 +73,4 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, OnlineRiskMinimizer):
 
     def predict(self, X: Any) -> np.ndarray:
         """Predictions, shaped like the y that was fitted."""
-        return self._scores(X)
+        return self._evaluate(X)

@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 from decimal import ROUND_DOWN, Context
-from os import PathLike
-from typing import Any, ClassVar
 
 import numpy as np
 
-from kernax._runtime.hardware import DeviceChoice
-from kernax.estimators.pairs import Pair, PairwiseClassifier
-from kernax.estimators.svm import COST, FRACTION
+from kernax.estimators.pairs import Pairs, PairwiseClassifier
+from kernax.estimators.parameters import COST, FRACTION, parameter, with_parameters
 from kernax.losses import Hinge
 from kernax.solvers.dual import formulations
 from kernax.solvers.dual.batch import Outcome
 from kernax.solvers.dual.problem import Problem
-from kernax.solvers.dual.solver import DualSolver
+from kernax.solvers.dual.solver import DualSolver, go_on
 
 # A margin that has not shown itself at this tolerance counts as none.
 LEAST_TOL = 1e-8
@@ -24,6 +21,7 @@ WANTED_GAP, DOUBTFUL_GAP = 0.01, 0.1
 TIGHTENING_STEPS = 500
 
 
+@with_parameters
 class SVC(PairwiseClassifier):
     """The C-support vector classifier, with the parameters and attributes of `sklearn.svm.SVC`.
 
@@ -33,7 +31,8 @@ class SVC(PairwiseClassifier):
         kernel: Also any other kernel's name, or a `kernax.kernels.Kernel`.
         gamma: Also one for each feature.
         cache_size: Megabytes for kernel values. By default the problem and the machine decide.
-        verbose: Whether to show a progress bar. None shows one on long fits in a terminal or notebook.
+        verbose: Whether to print the plan and show progress. None shows the progress of long fits, in a
+            terminal or notebook.
         warm_start: Whether to start from the last fit, where that had as many rows and classes.
         memory_budget: Megabytes, or text such as "2GB". The default is half of the device's memory.
         device: "cpu", "gpu", "gpu:1", a `jax.Device`, or a `Mesh` to share the rows among several.
@@ -42,47 +41,27 @@ class SVC(PairwiseClassifier):
 
     Attributes:
         converged_, gap_: Whether the freshly checked optimality gap is within `tol`, and that gap.
+        model_: The decision values as a `Model`. With more than two classes, it gives one for each pair.
+        plan_: How the model was fitted. Print it.
+        label_order_: The places in `classes_`, in the order in which they win ties. A model file has its own.
 
     >>> model = SVC(kernel="linear").fit([[-2], [-1], [1], [2]], ["no", "no", "yes", "yes"])
     >>> model.support_.tolist(), model.predict([[0.5]]).tolist()
     ([1, 2], ['yes'])
     """
 
-    _parameter_constraints: ClassVar[dict[str, list]] = {
-        **PairwiseClassifier._parameter_constraints,
-        "C": [COST],
-    }
+    C: float = parameter(COST, default=1.0)
 
-    def __init__(
-        self,
-        *,
-        C: float = 1.0,
-        kernel: Any = "rbf",
-        degree: int = 3,
-        gamma: Any = "scale",
-        coef0: float = 0.0,
-        shrinking: bool = True,
-        probability: bool = False,
-        tol: float = 1e-3,
-        cache_size: float | None = None,
-        class_weight: Any = None,
-        verbose: bool | None = False,
-        max_iter: int = -1,
-        decision_function_shape: str = "ovr",
-        break_ties: bool = False,
-        random_state: Any = None,
-        warm_start: bool = False,
-        memory_budget: float | str | None = None,
-        device: DeviceChoice = None,
-        max_time: float | None = None,
-        checkpoint: str | PathLike | None = None,
-    ) -> None:
-        self._store_parameters(locals())
+    @property
+    def _cost(self) -> float:
+        return float(self.C)
 
-    def _problem(self, pair: Pair) -> Problem:
-        return formulations.for_loss(Hinge(), pair.rows, pair.signs, pair.weights, float(self.C), self.tol)
+    def _problems(self, pairs: Pairs) -> list[Problem]:
+        whole = formulations.for_loss(Hinge(), pairs.rows, pairs.signs, pairs.weights, self._cost, self.tol)
+        return [whole.part(run) for run in pairs.runs]
 
 
+@with_parameters
 class NuSVC(PairwiseClassifier):
     """`SVC` with ν in place of C: at most that share of rows violate the margin, and at least it support it.
 
@@ -90,36 +69,7 @@ class NuSVC(PairwiseClassifier):
     [1]
     """
 
-    _parameter_constraints: ClassVar[dict[str, list]] = {
-        **PairwiseClassifier._parameter_constraints,
-        "nu": [FRACTION],
-    }
-
-    def __init__(
-        self,
-        *,
-        nu: float = 0.5,
-        kernel: Any = "rbf",
-        degree: int = 3,
-        gamma: Any = "scale",
-        coef0: float = 0.0,
-        shrinking: bool = True,
-        probability: bool = False,
-        tol: float = 1e-3,
-        cache_size: float | None = None,
-        class_weight: Any = None,
-        verbose: bool | None = False,
-        max_iter: int = -1,
-        decision_function_shape: str = "ovr",
-        break_ties: bool = False,
-        random_state: Any = None,
-        warm_start: bool = False,
-        memory_budget: float | str | None = None,
-        device: DeviceChoice = None,
-        max_time: float | None = None,
-        checkpoint: str | PathLike | None = None,
-    ) -> None:
-        self._store_parameters(locals())
+    nu: float = parameter(FRACTION, default=0.5)
 
     def _check_feasible(self, class_totals: np.ndarray) -> None:
         limit = largest_nu(class_totals)
@@ -130,27 +80,23 @@ class NuSVC(PairwiseClassifier):
                 f"of some pair of classes. Use nu <= {advice.normalize():f}, or class_weight='balanced'."
             )
 
-    def _problem(self, pair: Pair) -> Problem:
-        return formulations.nu_classification(pair.rows, pair.signs, pair.weights, self.nu, self.tol)
+    def _problems(self, pairs: Pairs) -> list[Problem]:
+        return [
+            formulations.nu_classification(
+                pairs.rows[run], pairs.signs[run], pairs.weights[run], self.nu, self.tol
+            )
+            for run in pairs.runs
+        ]
 
     def _solve(self, solver: DualSolver, problems: Sequence[Problem]) -> list[Outcome]:
         """The model is divided by its margin, so a thin one magnifies the gap. Then `tol` is tightened."""
-        outcomes, problems = solver.solve(problems), list(problems)
-
-        def can_sharpen(i: int) -> bool:
-            return (
-                _is_uncertain(outcomes[i], WANTED_GAP)
-                and outcomes[i].worst_gap <= problems[i].tol > LEAST_TOL
-            )
-
-        while thin := list(filter(can_sharpen, range(len(problems)))):
-            for i in thin:
-                tighter = max(problems[i].tol / 30, LEAST_TOL)
-                problems[i] = problems[i].starting_at(outcomes[i].coef)._replace(tol=tighter)
-            for i, outcome in zip(
-                thin, solver.solve([problems[i] for i in thin], TIGHTENING_STEPS), strict=True
-            ):
-                outcomes[i] = outcome._replace(n_iter=outcome.n_iter + outcomes[i].n_iter)
+        outcomes, progress = solver.solve(problems), solver.settings.progress
+        while any(is_thin := list(map(_can_sharpen, problems, outcomes))) and not progress.must_stop:
+            problems = [
+                problem._replace(tol=max(problem.tol / 30, LEAST_TOL)) if thin else problem
+                for problem, thin in zip(problems, is_thin, strict=True)
+            ]
+            outcomes = go_on(problems, outcomes, is_thin, lambda some: solver.solve(some, TIGHTENING_STEPS))
         return outcomes
 
     def _scale(self, outcome: Outcome) -> float:
@@ -176,3 +122,7 @@ def _margin(outcome: Outcome) -> float:
 
 def _is_uncertain(outcome: Outcome, share: float) -> bool:
     return not _margin(outcome) > max(outcome.worst_gap / share, LEAST_TOL)
+
+
+def _can_sharpen(problem: Problem, outcome: Outcome) -> bool:
+    return _is_uncertain(outcome, WANTED_GAP) and outcome.worst_gap <= problem.tol and problem.tol > LEAST_TOL

@@ -14,13 +14,14 @@ from jax import lax
 
 from kernax._runtime.arrays import Array, bucket, namespace, on_host, pad, ratio, take
 from kernax._runtime.compiling import compiled, is_traced
+from kernax._runtime.progress import Progress
 from kernax._runtime.pytree import PyTree, static
 from kernax.linalg.cg import ConjugateGradients
 from kernax.linalg.cholesky import Cholesky
+from kernax.linalg.curvature import HessianRoot
 from kernax.matrices.buffers import movable
 from kernax.matrices.matrix import KernelMatrix, Selection
-from kernax.solvers.driver import Progress, run
-from kernax.solvers.newton import HessianRoot
+from kernax.solvers.driver import run
 
 # This many rows are factored exactly. A trace cannot see how many are free, and pays for them all.
 LEADING_ROWS, TRACED_LEADING_ROWS = 4608, 2304
@@ -51,7 +52,7 @@ class _System(PyTree):
         return self.root.project(x) - self.with_sums(self.root(x).sum(0))
 
     def unprojected(self, x: Array) -> Array:
-        return x + self.root.transposed(self.matrix.product(self.root(x)))
+        return self.root.system(self.matrix, x)
 
     def __call__(self, x: Array) -> Array:
         return self.project(self.unprojected(x))
@@ -92,6 +93,7 @@ def solve_adjoint(
     root: HessianRoot,
     coef_bar: Array,
     intercept_bar: Array,
+    *,
     fit_intercept: bool,
     is_joint: bool,
     tol: float,

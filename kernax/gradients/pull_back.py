@@ -21,14 +21,13 @@ from kernax._runtime.arrays import (
 )
 from kernax._runtime.compiling import compiled
 from kernax.bases.basis import Features
-from kernax.gradients.routes import Cotangent, Weights, find_weights
+from kernax.gradients.routes import AdjointProblem, Adjoints, Cotangent, solve_adjoints
 from kernax.kernels import Kernel
+from kernax.linalg.curvature import HessianRoot
 from kernax.losses import JointLoss, Loss, Squared
 from kernax.matrices.matrix import KernelMatrix, Selection
-from kernax.solvers.driver import Solution
-from kernax.solvers.newton import HessianRoot
-from kernax.training.solve import centred
-from kernax.training.task import Task
+from kernax.training.plan import BasisKind
+from kernax.training.result import Fit
 
 # Stochastic steps leave rows near a kink, not on it, so kinks are rounded over this share of a residual.
 SMOOTHING = 0.15
@@ -60,27 +59,22 @@ class _Optimum(NamedTuple):
     width: Array
 
 
-def pull_back(
-    task: Task,
-    solution: Solution,
-    cotangent: Cotangent,
-    is_exact: bool,
-    fit_intercept: bool,
-    dtype: np.dtype,
-    wants_rows: bool,
-) -> Gradients:
+def pull_back(fit: Fit, cotangent: Cotangent, dtype: np.dtype, wants_rows: bool) -> Gradients:
     """The gradients of ⟨cotangent, solution⟩, accurate to suit `dtype`. A trace gets NaN for an error."""
-    task, origin = centred(task._replace(y=namespace(task.y).asarray(task.y)), fit_intercept)
-    if origin is not None:
-        solution = solution._replace(intercept=solution.intercept + origin @ solution.coef)
+    task, plan, solution = fit.task.with_dense_targets(), fit.plan, fit.solution
+    is_linear, fit_intercept = plan.basis == BasisKind.FEATURES, task.options.fit_intercept
+    if is_linear:
+        task = task._replace(source=task.source.centred(fit_intercept))
+        origin = task.source.shift
+        solution = solution.with_origin_at(origin)
         cotangent = cotangent._replace(coef=cotangent.coef - origin[:, None] * cotangent.intercept)
     source, is_fine = task.source, dtype == FLOAT64
     precise = source.matrix(source.widest_dtype, task.centers)
     # Only the linear solve magnifies rounding, so the sums around it can be as coarse as predictions are.
-    is_coarse = not (is_fine or source.is_traced or task.is_linear)
+    is_coarse = not (is_fine or source.is_traced or is_linear)
     quick = precise.astype(source.dtype_for(solution.coef, 1e-3 * np.std(task.y))) if is_coarse else precise
-    quick = Features.of(quick).matrix if task.is_linear else quick
-    length, coef = count_rows(quick.X), pad(solution.coef, count_rows(quick.Z))
+    quick = Features.of(quick).matrix if is_linear else quick
+    length, coef = quick.height, pad(solution.coef, count_rows(quick.Z))
     data = (
         pad(task.y, length),
         pad(task.weights, length)[:, None],
@@ -88,7 +82,7 @@ def pull_back(
     )
     dual = None if solution.dual is None else pad(solution.dual, length)
     optimum, root, nearest_rows = on_host(
-        _linearize(quick, task.loss, *data, coef, solution.intercept, dual, is_exact)
+        _linearize(quick, task.loss, *data, coef, solution.intercept, dual, plan.is_exact)
     )
 
     tol = 1e-8 if is_fine else 1e-4
@@ -96,7 +90,7 @@ def pull_back(
     # With no free row, the intercept lies midway between the two rows nearest to being free.
     nearest_adjoint = nearest_rows * cotangent.intercept
     cotangent = cotangent._replace(intercept=cotangent.intercept - nearest_adjoint.sum(0))
-    found = find_weights(task, precise, quick, root, cotangent, nearest_adjoint, is_exact, fit_intercept, tol)
+    found = solve_adjoints(AdjointProblem(task, precise, quick, root, cotangent, nearest_adjoint, tol), plan)
     if not (source.is_traced or found.converged):
         raise FloatingPointError(
             "The linear system behind this gradient is singular or overflowed, so there is no gradient. "
@@ -105,11 +99,11 @@ def pull_back(
     if found.coef is not None:
         found = found._replace(coef=pad(found.coef, len(coef)))
     kernel, rows, centers, (loss, y, weights, C) = on_host(
-        _differentiate(quick, optimum, coef, found, cotangent.objective, task.is_linear, wants_rows)
+        _differentiate(quick, optimum, coef, found, cotangent.objective, is_linear, wants_rows)
     )
     rows = jax.tree.map(lambda leaf: leaf[: source.size], rows)
     centers = None if task.centers is None else take(centers, np.arange(len(task.centers)))
-    kernel = source.kernel if task.is_linear else kernel
+    kernel = source.kernel if is_linear else kernel
     return Gradients(kernel, loss, rows, centers, y[: source.size], weights[: source.size, 0], C)
 
 
@@ -164,7 +158,7 @@ def _differentiate(
     matrix: KernelMatrix,
     optimum: _Optimum,
     coef: Array,
-    found: Weights,
+    found: Adjoints,
     objective_bar: Array,
     is_linear: bool,
     wants_rows: bool,

@@ -1,27 +1,25 @@
 """The linear solve, by the method that suits each way of holding a model."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._runtime.arrays import FLOAT64, Array, namespace, on_host, pad, ratio, take
+from kernax._runtime.arrays import FLOAT64, Array, on_host, pad, ratio, take
 from kernax._runtime.compiling import compiled
-from kernax.bases.basis import Centers, Features
-from kernax.bases.nystrom import is_definite, nystrom_features
+from kernax._runtime.progress import Progress
+from kernax.bases.nystrom import as_features
 from kernax.gradients.adjoint import Adjoint, solve_adjoint
-from kernax.kernels import Linear
+from kernax.linalg.curvature import HessianRoot
 from kernax.losses import JointLoss, Squared
 from kernax.matrices.matrix import KernelMatrix, Selection
 from kernax.matrices.products import product
-from kernax.matrices.source import Source
-from kernax.solvers.driver import Progress, Settings
 from kernax.solvers.hessian import Hessian
-from kernax.solvers.newton import HessianRoot
-from kernax.solvers.ridge import DIRECT_ROWS, solve_ridge
-from kernax.training.basis import arrange_centers
-from kernax.training.task import Task
+from kernax.training.basis import arrange, basis_on
+from kernax.training.choose import plan_exactly
+from kernax.training.plan import BasisKind, Plan
+from kernax.training.run import solve
+from kernax.training.task import Options, Task
 
 
 class Cotangent(NamedTuple):
@@ -30,7 +28,9 @@ class Cotangent(NamedTuple):
     objective: Array
 
 
-class Weights(NamedTuple):
+class Adjoints(NamedTuple):
+    """How the result responds to each row's score and to its pull."""
+
     score_adjoint: Array
     pull_adjoint: Array
     coef: Array
@@ -38,58 +38,47 @@ class Weights(NamedTuple):
     converged: Array
 
 
-def find_weights(
-    task: Task,
-    precise: KernelMatrix,
-    quick: KernelMatrix,
-    root: HessianRoot,
-    cotangent: Cotangent,
-    nearest_adjoint: Array,
-    is_exact: bool,
-    fit_intercept: bool,
-    tol: float,
-) -> Weights:
-    """`precise` and `quick` are the task's matrix in two precisions, and `nearest_adjoint` is added to `score_adjoint`."""
-    if task.centers is None and not task.is_linear:
-        return _on_rows(
-            task, task.source, precise, quick, root, cotangent, nearest_adjoint, fit_intercept, tol
-        )
-    if is_exact and type(task.loss) is not Squared:
-        return _on_features(task, root, cotangent, nearest_adjoint, fit_intercept, tol)
-    return _on_basis(task, quick, root, cotangent, fit_intercept, tol)
+class AdjointProblem(NamedTuple):
+    task: Task
+    precise: KernelMatrix
+    quick: KernelMatrix
+    """The task's matrix in two precisions."""
+    root: HessianRoot
+    cotangent: Cotangent
+    nearest_adjoint: Array
+    """A part of the scores' adjoint that is known already."""
+    tol: float
 
 
-def _on_rows(
-    task: Task,
-    source: Source,
-    precise: KernelMatrix,
-    quick: KernelMatrix,
-    root: HessianRoot,
-    cotangent: Cotangent,
-    nearest_adjoint: Array,
-    fit_intercept: bool,
-    tol: float,
-) -> Weights:
-    coef_bar = pad(cotangent.coef, len(root.scale))
-    is_ridge = (
-        not source.is_traced and root.scale.shape[1] == 1 and np.count_nonzero(root.scale) > DIRECT_ROWS
-    )
-    if is_ridge and root.scale.max() ** 2 < 1e6:
-        score_adjoint, shift, converged = _as_ridge(
-            source, quick, root.scale**2, coef_bar, cotangent.intercept, fit_intercept, tol
-        )
+def solve_adjoints(problem: AdjointProblem, plan: Plan) -> Adjoints:
+    """Work in the basis in which the plan found the solution."""
+    if plan.basis == BasisKind.ROWS:
+        return _on_rows(problem)
+    if plan.is_exact and not problem.task.is_least_squares:
+        return _on_features(problem)
+    return _on_basis(problem, plan)
+
+
+def _on_rows(problem: AdjointProblem) -> Adjoints:
+    task, matrix, _, root, cotangent, nearest_adjoint, tol = problem
+    source, coef_bar = task.source, pad(cotangent.coef, len(root.scale))
+    has_one_root = not source.is_traced and root.scale.shape[1] == 1
+    has_many_free = has_one_root and np.count_nonzero(root.scale) > matrix.hardware.sizes.direct_rows
+    if has_many_free and root.scale.max() ** 2 < 1e6:
+        matrix, (adjoint, shift, converged) = problem.quick, _as_ridge(problem, coef_bar)
     else:
-        is_joint = isinstance(task.loss, JointLoss)
-        score_adjoint, shift, converged = solve_adjoint(
-            precise, root, coef_bar, cotangent.intercept, fit_intercept, is_joint, tol, source.budget
+        adjoint, shift, converged = solve_adjoint(
+            matrix,
+            root,
+            coef_bar,
+            cotangent.intercept,
+            fit_intercept=task.options.fit_intercept,
+            is_joint=isinstance(task.loss, JointLoss),
+            tol=tol,
+            budget=source.budget,
         )
-    score_adjoint = score_adjoint + nearest_adjoint
-    return Weights(
-        score_adjoint,
-        on_host(_pull_adjoint(precise if not is_ridge else quick, root, coef_bar - shift, score_adjoint)),
-        None,
-        converged,
-    )
+    adjoint = adjoint + nearest_adjoint
+    return Adjoints(adjoint, on_host(_pull_adjoint(matrix, root, coef_bar - shift, adjoint)), None, converged)
 
 
 @compiled()
@@ -100,81 +89,55 @@ def _pull_adjoint(matrix: KernelMatrix, root: HessianRoot, target: Array, score_
     return jnp.where((root.scale > 0) & (root.v == 0), ratio(score_adjoint, root.scale**2), pull_adjoint)
 
 
-def _as_ridge(
-    source: Source,
-    matrix: KernelMatrix,
-    stiffness: Array,
-    coef_bar: Array,
-    intercept_bar: Array,
-    fit_intercept: bool,
-    tol: float,
-) -> Adjoint:
+def _as_ridge(problem: AdjointProblem, coef_bar: Array) -> Adjoint:
     """With many rows of moderate stiffness, the system is that of kernel ridge, whose solver is quicker."""
-    free, score_adjoint = np.flatnonzero(stiffness), stiffness / stiffness.sum() * intercept_bar
-    targets = (coef_bar - on_host(product(matrix, score_adjoint)) - intercept_bar / stiffness.sum())[free]
-    # It takes too few iterations to repay storing the matrix.
-    source = dataclasses.replace(source, budget=min(source.budget, max(4 * len(free) ** 2, 2**28)))
-    settings, stiffest = Settings(fit_intercept, max(tol, 1e-7), None, Progress(False)), stiffness.max()
-    found = solve_ridge(
-        source.select(free), targets, stiffness[free, 0] / stiffest, np.array([1 / stiffest]), settings
+    task, stiffness = problem.task, problem.root.scale**2
+    share = problem.cotangent.intercept / stiffness.sum()
+    free, adjoint = np.flatnonzero(stiffness), stiffness * share
+    ridge = task._replace(
+        source=task.source.select(free),
+        loss=Squared(),
+        y=(coef_bar - on_host(product(problem.quick, adjoint)) - share)[free],
+        weights=stiffness[free, 0] / stiffness.max(),
+        C=stiffness.max(),
+        # It takes too few iterations to repay storing the matrix.
+        options=Options(fit_intercept=task.options.fit_intercept, tol=max(problem.tol, 1e-7), cache_bytes=0),
+        centers=None,
+        is_streamed=False,
+        is_differentiated=True,
     )
-    score_adjoint[free] += found.coef
-    return Adjoint(score_adjoint, found.intercept, found.converged)
+    plan = plan_exactly(ridge, BasisKind.ROWS, len(free), "all rows", "a gradient needs it")
+    found = solve(ridge, plan, None, Progress(False)).solution
+    adjoint[free] += found.coef
+    return Adjoint(adjoint, found.intercept, found.converged)
 
 
-def _on_features(
-    task: Task,
-    root: HessianRoot,
-    cotangent: Cotangent,
-    nearest_adjoint: Array,
-    fit_intercept: bool,
-    tol: float,
-) -> Weights:
+def _on_features(problem: AdjointProblem) -> Adjoints:
     """As in the exact solver, a model on centres is one on all rows, with their features for a kernel."""
-    source, xp = task.source, namespace(cotangent, root)
-    if task.is_linear:
-        features = on_host(take(source.rows, source.index)) - source.shift
-        whitener = xp.eye(features.shape[1], dtype=features.dtype)
-    else:
-        features, whitener = nystrom_features(source, task.centers)
-    linear = Source(Linear(), features, np.arange(source.size), source.budget, is_traced=source.is_traced)
-    matrix, weights_bar = linear.matrix(source.widest_dtype), whitener @ cotangent.coef
+    task, cotangent = problem.task, problem.cotangent
+    linear, whitener = as_features(task.source, task.centers)
+    matrix, weights_bar = linear.matrix(task.source.widest_dtype), whitener @ cotangent.coef
+    cotangent = cotangent._replace(coef=linear.rows @ weights_bar)
     found = _on_rows(
-        task,
-        linear,
-        matrix,
-        matrix,
-        root,
-        cotangent._replace(coef=features @ weights_bar),
-        nearest_adjoint,
-        fit_intercept,
-        tol,
+        problem._replace(task=task._replace(source=linear), precise=matrix, quick=matrix, cotangent=cotangent)
     )
-    return found._replace(coef=whitener.T @ (weights_bar - features.T @ found.score_adjoint[: source.size]))
+    return found._replace(
+        coef=whitener.T @ (weights_bar - linear.rows.T @ found.score_adjoint[: linear.size])
+    )
 
 
-def _on_basis(
-    task: Task, quick: KernelMatrix, root: HessianRoot, cotangent: Cotangent, fit_intercept: bool, tol: float
-) -> Weights:
-    source, order = task.source, np.arange(len(cotangent.coef))
-    if task.is_linear:
-        basis: Any = Features(quick)
-    else:
-        order, block = arrange_centers(source, task.centers)
-        basis = Centers.of(
-            source.matrix(quick.dtype, take(task.centers, order)),
-            source.widest_dtype,
-            is_definite(source),
-            block,
-        )
-    hessian = Hessian.of(basis, root, fit_intercept)
+def _on_basis(problem: AdjointProblem, plan: Plan) -> Adjoints:
+    task, cotangent, dtype = problem.task, problem.cotangent, problem.quick.dtype
+    centers, order = arrange(task, plan)
+    matrix = problem.precise if centers is None else task.source.matrix(dtype, centers)
+    basis = basis_on(matrix, task.source, plan.basis, plan.block)
+    hessian = Hessian.of(basis, problem.root, task.options.fit_intercept)
     rhs = _encode(hessian, pad(take(cotangent.coef, order), basis.size), cotangent.intercept)
-    tol = max(tol, 1e-3 if quick.dtype != FLOAT64 else 1e-7)
+    tol = max(problem.tol, 1e-3 if dtype != FLOAT64 else 1e-7)
     state = hessian.solve(rhs, tol, 1000, Progress(False), isinstance(task.loss, JointLoss))
     score_adjoint, pull_adjoint, coef = on_host(_decode(hessian, state.solution))
-    return Weights(
-        score_adjoint, pull_adjoint, take(coef, np.argsort(order)), on_host(state.status.gap) <= 10 * tol
-    )
+    converged = on_host(state.status.gap) <= 10 * tol
+    return Adjoints(score_adjoint, pull_adjoint, take(coef, np.argsort(order)), converged)
 
 
 @compiled()

@@ -1,30 +1,30 @@
-"""A fit as an operation that JAX can differentiate: the solvers forwards, and `implicit` backwards."""
+"""A fit as an operation that JAX can differentiate: the solvers forwards, and `pull_back` backwards."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 
-from kernax._runtime.arrays import FLOAT64, Array, cast, is_float, namespace, on_host, take
+from kernax._runtime.arrays import FLOAT64, Array, cast, is_float, namespace, on_host
 from kernax._runtime.checkpoint import Checkpoint
 from kernax._runtime.compiling import full_precision, is_traced
 from kernax._runtime.fingerprint import fingerprint
 from kernax._runtime.hardware import Hardware, using
+from kernax._runtime.progress import Progress
 from kernax._runtime.pytree import PyTree, static
 from kernax.gradients.pull_back import pull_back
 from kernax.gradients.routes import Cotangent
 from kernax.matrices.precision import float32_error
 from kernax.matrices.source import float_dtype
-from kernax.solvers.driver import Progress, Settings, Solution
-from kernax.solvers.spread import robust_spread
-from kernax.training.arguments import Arguments, warm_start
-from kernax.training.growth import train
-from kernax.training.task import Task
+from kernax.solvers.driver import Solution
+from kernax.training.arguments import Arguments
+from kernax.training.plan import BasisKind, Plan
+from kernax.training.result import Expansion, Fit
+from kernax.training.run import train
+from kernax.training.task import Options, Task
 
 # A model stays in float64 if float32 would move its values by this share of y's spread, or of the margin.
 ALLOWED_ERROR = 1e-3
@@ -32,20 +32,10 @@ ALLOWED_ERROR = 1e-3
 RUINOUS_ERROR = 1e-2
 
 
-class Options(NamedTuple):
-    solver: str
-    fit_intercept: bool
-    n_centers: int | str
-    max_centers: int | None
-    max_iter: int | None
-    optimizer: optax.GradientTransformation | None
+class Result(NamedTuple):
+    """The arrays of a model."""
 
-
-class Found(NamedTuple):
-    coef: Array
-    """In the order of the caller's rows or of `centers`, or the identity if there are weight vectors."""
-    weight_vectors: Array
-    centers: Array | None
+    expansion: Expansion
     intercept: Array
     objective: Array
     converged: Array
@@ -53,11 +43,11 @@ class Found(NamedTuple):
     n_iter: Array
 
 
-class Trail(PyTree):
+class Residuals(PyTree):
     """What the gradient needs to know of a fit, besides its result."""
 
     dual: Array
-    is_exact: bool = static()
+    plan: Plan = static()
 
 
 class DifferentiableFit(NamedTuple):
@@ -70,7 +60,7 @@ class DifferentiableFit(NamedTuple):
     max_time: float | None
     checkpoint: str | os.PathLike | None
 
-    def __call__(self, arguments: Arguments) -> Found:
+    def __call__(self, arguments: Arguments) -> Result:
         """Under `grad` alone the solvers get concrete values, and run as they do when called directly."""
         leaves: list[Any] = jax.tree.leaves(arguments)
         structure: Any = jax.tree.structure(arguments)
@@ -83,15 +73,15 @@ class DifferentiableFit(NamedTuple):
         def whole(values: dict[int, Array]) -> Arguments:
             return structure.unflatten([values.get(place, leaf) for place, leaf in enumerate(leaves)])
 
-        def forward(values: dict[int, Array]) -> tuple[Found, Any]:
+        def forward(values: dict[int, Array]) -> tuple[Result, Any]:
             values = _once_differentiable(values)
-            found, trail = self.solve(whole(values), is_differentiated=True)
-            return found, (values, found, trail)
+            result, residuals = self.solve(whole(values), is_differentiated=True)
+            return result, (values, result, residuals)
 
-        def backward(kept: Any, cotangent: Found) -> tuple[dict[int, Array]]:
-            (values, found, trail), cotangent = kept, _once_differentiable(cotangent)
+        def backward(kept: Any, cotangent: Result) -> tuple[dict[int, Array]]:
+            (values, result, residuals), cotangent = kept, _once_differentiable(cotangent)
             gradients = structure.flatten_up_to(
-                self.derive(whole(values), found, trail, cotangent, wants_rows)
+                self.derive(whole(values), result, residuals, cotangent, wants_rows)
             )
             return ({place: _like(value, gradients[place]) for place, value in values.items()},)
 
@@ -103,10 +93,9 @@ class DifferentiableFit(NamedTuple):
     def _task(self, arguments: Arguments, hardware: Hardware, *other_values: Any) -> Iterator[Task]:
         traced = is_traced(arguments, other_values)
         with contextlib.nullcontext() if traced else jax.enable_x64(True), using(hardware), full_precision():
-            yield arguments.to_task(self.budget, self.options.solver == "sgd", traced)
+            yield arguments.to_task(self.options, self.budget, traced)
 
-    def solve(self, arguments: Arguments, is_differentiated: bool = False) -> tuple[Found, Trail]:
-        solver, fit_intercept, n_centers, max_centers, max_iter, optimizer = self.options
+    def solve(self, arguments: Arguments, is_differentiated: bool = False) -> tuple[Result, Residuals]:
         if (self.max_time or self.checkpoint) and is_traced(arguments):
             raise ValueError("max_time and checkpoint need Python, so they cannot be used under jit or vmap.")
         checkpoint = (
@@ -117,47 +106,43 @@ class DifferentiableFit(NamedTuple):
             Progress(self.verbose, self.max_time, checkpoint) as progress,
             self._task(arguments, self.hardware) as task,
         ):
-            settings = Settings(fit_intercept, arguments.tol, max_iter, progress)
-            task = task._replace(is_differentiated=is_differentiated)
-            start = functools.partial(warm_start, arguments.init)
-            task, solution, _ = train(task, solver, settings, optimizer, n_centers, max_centers, start)
-            error = 0 if task.source.is_traced or dtype == FLOAT64 else _float32_share(task, solution)
+            fit = train(task._replace(is_differentiated=is_differentiated), progress)
+            expansion, solution = fit.expansion(), fit.solution
+            error = 0 if task.source.is_traced or dtype == FLOAT64 else _float32_share(fit, expansion)
         if is_differentiated:  # JAX will round whatever it is handed
             solution = solution._replace(converged=solution.converged & (error <= RUINOUS_ERROR))
         elif error > ALLOWED_ERROR:
             dtype = FLOAT64
-        coef, weight_vectors = solution.coef, None
-        if task.is_linear:
-            coef, weight_vectors = np.eye(coef.shape[1]), coef.T
-        elif task.centers is None:
-            coef = _unshuffled(coef, task)
         ending = (solution.intercept, solution.objective, solution.converged, solution.gap, solution.n_iter)
-        found = cast(
-            Found(coef, weight_vectors, task.centers, *map(namespace(ending).asarray, ending)), dtype
-        )
-        return found, Trail(cast(solution.dual, dtype), bool(solution.exact_solver))
+        # All the rows are in the caller's order, so they need no positions.
+        expansion = expansion._replace(center_rows=None) if fit.plan.basis == BasisKind.ROWS else expansion
+        result = Result(expansion, *map(namespace(ending).asarray, ending))
+        return cast((result, Residuals(solution.dual, fit.plan)), dtype)
 
     def derive(
-        self, arguments: Arguments, found: Found, trail: Trail, cotangent: Found, wants_rows: bool
+        self, arguments: Arguments, result: Result, residuals: Residuals, cotangent: Result, wants_rows: bool
     ) -> Arguments:
-        dtype, hardware = float_dtype(arguments.kernel, arguments.X), self.hardware.local
+        dtype, plan = float_dtype(arguments.kernel, arguments.X), residuals.plan
         if len(self.hardware.devices) > 1:
             arguments = on_host(arguments._replace(key=None))._replace(key=arguments.key)
-        with self._task(arguments, hardware, cotangent, found) as task:
-            task, is_exact = task._replace(centers=on_host(found.centers)), trail.is_exact
+        with self._task(arguments, self.hardware.local, cotangent, result) as task:
+            task = task._replace(centers=on_host(result.expansion.center_rows))
 
-            def for_task(numbers: Found) -> Cotangent:
-                coef = on_host(numbers.weight_vectors.T if task.is_linear else numbers.coef)
-                coef = take(coef, task.source.index) if task.centers is None and not task.is_linear else coef
+            def for_task(numbers: Result) -> Cotangent:
+                coef, _, weight_vectors = numbers.expansion
+                coef = on_host(weight_vectors.T if plan.basis == BasisKind.FEATURES else coef)
+                coef = task.order.gather(task.order.kept, coef) if plan.basis == BasisKind.ROWS else coef
                 return cast(
                     Cotangent(coef, *on_host((numbers.intercept, numbers.objective))), task.weights.dtype
                 )
 
-            solution = Solution.guess(*for_task(found)[:2], cast(on_host(trail.dual), task.weights.dtype))
-            gradients = pull_back(
-                task, solution, for_task(cotangent), is_exact, self.options.fit_intercept, dtype, wants_rows
+            solution = Solution.guess(
+                *for_task(result)[:2], cast(on_host(residuals.dual), task.weights.dtype)
             )
-            rows, y, weights = _unshuffled((gradients.rows, gradients.y, gradients.weights), task)
+            gradients = pull_back(Fit(task, plan, solution), for_task(cotangent), dtype, wants_rows)
+            rows, y, weights = jax.tree.map(
+                task.order.spread, (gradients.rows, gradients.y, gradients.weights)
+            )
             centers = gradients.centers
             if wants_rows and arguments.centers is None and task.centers is not None:
                 rows = jax.tree.map(
@@ -179,20 +164,15 @@ class DifferentiableFit(NamedTuple):
         )
 
 
-def _float32_share(task: Task, solution: Solution) -> float:
+def _float32_share(fit: Fit, expansion: Expansion) -> float:
     """How far float32 would move the model's values, over the targets' spread."""
-    source, coef = task.source, solution.coef
-    if not np.isfinite(coef).all():
+    task, intercept = fit.task, fit.solution.intercept
+    if not np.isfinite(expansion.coef).all():
         return 0
-    if task.is_linear:
-        centers, coef = coef.T, np.eye(coef.shape[1])
-    elif task.centers is None:
-        centers, coef = source.rows, _unshuffled(coef, task)
-    else:
-        centers = take(source.rows if source.given_centers is None else source.given_centers, task.centers)
-    error = float32_error(source.kernel, centers, coef, solution.intercept, source.rows)
-    spread = robust_spread(task.y, task.weights) if task.classes is None else 1
-    return np.max(error / np.where(spread > 1e-12 * abs(solution.intercept), spread, np.inf))
+    centers = task.pool if fit.plan.basis == BasisKind.ROWS else expansion.centers(task.pool)
+    error = float32_error(task.source.kernel, centers, expansion.coef, intercept, task.source.rows)
+    scale = task.score_scale
+    return np.max(error / np.where(scale > 1e-12 * abs(intercept), scale, np.inf))
 
 
 @jax.custom_jvp
@@ -217,7 +197,3 @@ def _once_differentiable(tree: Any) -> Any:
 
 def _like(value: Array, gradient: Array) -> Array | None:
     return namespace(gradient).asarray(gradient, jax.typeof(value).dtype) if is_float(value) else None
-
-
-def _unshuffled(tree: Any, task: Task) -> Any:
-    return take(tree, namespace(task.source.index).argsort(task.source.index))

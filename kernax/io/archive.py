@@ -19,22 +19,21 @@ from sklearn.utils.validation import check_is_fitted
 
 import kernax
 from kernax._runtime.files import replacing
-from kernax._runtime.machine import budget_in_bytes
 from kernax._runtime.pytree import PyTree
+from kernax.estimators.base import KernelEstimator
 from kernax.estimators.frames import Labelled, feature_labels
 from kernax.estimators.online import Stream
 from kernax.estimators.sample import Sample
-from kernax.io.sizes import check_sizes
-from kernax.matrices.predictor import Expansion
+from kernax.io.migrations import VERSION, migrate
+from kernax.io.sizes import check_expansion, check_model
+from kernax.training.plan import Plan
 
-VERSION = 1
 HEADER = "header.json"
 # What an estimator needs besides its public attributes. A name here is part of the format.
 STATE = (
     "center_index",
     "support_coef",
     "scales",
-    "label_order",
     "seed",
     "dual",
     "weight_seen",
@@ -88,7 +87,7 @@ def load(path: str | os.PathLike, custom: Iterable[Any] = ()) -> Any:
                         f"{header['written_by']}, but this one reads up to version {VERSION}. Upgrade kernax."
                     )
                 return _Reader(archive, _classes() | {item.__name__: item for item in custom}).decode(
-                    header["model"]
+                    migrate(header["model"], header["version"])
                 )
         except _Refusal:
             raise
@@ -107,7 +106,7 @@ def _classes() -> dict[str, type]:
     modules = (kernax, kernax.kernels, kernax.losses)
     own = [getattr(module, name) for module in modules for name in module.__all__ if name[0].isupper()]
     splitters = [kind for kind in vars(model_selection).values() if hasattr(kind, "get_n_splits")]
-    return {kind.__name__: kind for kind in own + splitters}
+    return {kind.__name__: kind for kind in [*own, *splitters, Plan]}
 
 
 class _Writer:
@@ -149,7 +148,7 @@ class _Writer:
             return self._array(np.asarray(value), name)
         if isinstance(value, np.random.RandomState):
             return {"random_state": self.encode(value.get_state(), name)}
-        if isinstance(value, PyTree):
+        if isinstance(value, PyTree | Plan):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}  # type: ignore[arg-type]
             return {"class": type(value).__name__, "fields": self._fields(fields, name)}
         if _classes().get(type(value).__name__) is type(value):
@@ -187,9 +186,15 @@ class _Writer:
     def _estimator(self, estimator: Any, name: str) -> Any:
         own = estimator.__getstate__()
         found: dict[str, Any] = {"class": type(estimator).__name__}
-        if expansion := own.get("_expansion"):
-            parts = {key: getattr(expansion, key) for key in ("centers", "coef", "group_sizes")}
-            found["expansion"] = self._fields(parts | {"dtype": expansion.dtype.name}, name)
+        if model := own.pop("model_", None):
+            sizes = np.array(model.class_sizes or [len(model.coef)])
+            parts = {
+                "centers": model.centers,
+                "coef": model.columns,
+                "group_sizes": sizes,
+                "dtype": model.precision,
+            }
+            found["expansion"] = self._fields(parts, name)
         parameters = {key: own[key] for key in estimator.get_params(deep=False)}
         if parameters.get("optimizer") is not None:
             raise TypeError(
@@ -244,7 +249,7 @@ class _Reader:
             case {"function": name}:
                 return self._find(name)
             case {"class": name, "fields": fields}:
-                return check_sizes(self._find(name)(**self._fields(fields)))
+                return check_model(self._find(name)(**self._fields(fields)))
             case {"class": name, "splitter": fields}:
                 splitter = object.__new__(self._find(name))
                 vars(splitter).update(
@@ -284,13 +289,11 @@ class _Reader:
             self._fields(node["attributes"]) | {f"_{key}": value for key, value in state.items()}
         )
         if "expansion" in node:
-            parts, budget = self._fields(node["expansion"]), budget_in_bytes(estimator.memory_budget)
-            estimator._expansion = Expansion(
-                estimator.kernel_,
-                parts["centers"],
-                parts["coef"],
-                np.dtype(parts["dtype"]),
-                budget,
-                parts["group_sizes"],
+            parts = self._fields(node["expansion"])
+            check_expansion(estimator, parts["centers"], parts["coef"], parts["group_sizes"])
+            estimator._set_model(
+                parts["centers"], parts["coef"], np.dtype(parts["dtype"]).name, parts["group_sizes"]
             )
-        return check_sizes(estimator)
+        elif isinstance(estimator, KernelEstimator) and hasattr(estimator, "kernel_"):
+            raise ValueError("it has a fitted estimator with no expansion")
+        return estimator

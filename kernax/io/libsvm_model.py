@@ -9,19 +9,31 @@ from scipy import sparse
 from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
-from kernax._runtime.arrays import FLOAT64
 from kernax._runtime.files import replacing
-from kernax._runtime.machine import budget_in_bytes
-from kernax.estimators.named_kernels import named_kernel
+from kernax.estimators.one_class import OneClassSVM
+from kernax.estimators.pairs import pair_of, sign_for
 from kernax.estimators.svc import SVC, NuSVC
-from kernax.estimators.svr import SVR, NuSVR, OneClassSVM
+from kernax.estimators.svr import SVR, NuSVR
 from kernax.io.data import MAX_CONTIGUOUS, Data, FormatError, format_rows, parse_number, parse_rows, read_text
-from kernax.kernels import RBF, Linear, Polynomial, Sigmoid
-from kernax.matrices.predictor import Expansion
+from kernax.kernels import RBF, Kernel, Linear, Polynomial, Sigmoid
+from kernax.matrices.stored import Columns
+from kernax.model import Model
 
 # Both are in the order of svm-train's numbers.
-TYPES = {"c_svc": SVC, "nu_svc": NuSVC, "one_class": OneClassSVM, "epsilon_svr": SVR, "nu_svr": NuSVR}
-KERNELS = {"linear": Linear, "polynomial": Polynomial, "rbf": RBF, "sigmoid": Sigmoid, "precomputed": str}
+TYPES: dict[str, Any] = {
+    "c_svc": SVC,
+    "nu_svc": NuSVC,
+    "one_class": OneClassSVM,
+    "epsilon_svr": SVR,
+    "nu_svr": NuSVR,
+}
+KERNELS: dict[str, Any] = {
+    "linear": Linear,
+    "polynomial": Polynomial,
+    "rbf": RBF,
+    "sigmoid": Sigmoid,
+    "precomputed": str,
+}
 _KERNEL_NUMBERS = {
     "polynomial": ("degree", "gamma", "coef0"),
     "rbf": ("gamma",),
@@ -51,10 +63,9 @@ class _Pairs(NamedTuple):
         coef = self.coef[rows[:, None], columns] * np.where(
             (own < other) == (order[own] < order[other]), 1, -1
         )
-        first, second = np.triu_indices(n_classes, 1)
-        numbers = np.zeros((n_classes, n_classes), int)
-        numbers[first, second] = numbers[second, first] = np.arange(len(first))
-        old, signs = numbers[order[first], order[second]], np.where(order[first] < order[second], 1, -1)
+        first, second = order[np.stack(np.triu_indices(n_classes, 1))]
+        old, is_first = pair_of(first, second - (second > first), n_classes)
+        signs = np.where(is_first, 1, -1)
         sigmoids = (self.probA[old], signs * self.probB[old]) if len(self.probA) else (self.probA, self.probB)
         return _Pairs(self.counts[order], coef, signs * self.rho[old], *sigmoids), rows
 
@@ -92,7 +103,7 @@ def write_libsvm_model(estimator: Any, path: str | os.PathLike) -> None:
     }
     coef, rows = estimator._support_coef, np.arange(len(estimator.support_))
     if is_classifier(estimator):
-        flip, order = -1 if len(estimator.classes_) == 2 else 1, estimator._label_order
+        flip, order = sign_for(len(estimator.classes_)), estimator.label_order_
         own = _Pairs(
             estimator.n_support_, flip * coef, flip * header["rho"], estimator.probA_, estimator.probB_
         )
@@ -136,62 +147,60 @@ def read_libsvm_model(path: str | os.PathLike, n_features: int | None = None) ->
     is wider. `feature_indices_` is the index of each column.
     """
     header, coef, vectors = _parse(path)
-    kernel_name = header["kernel_type"]
-    numbers = {k: header[k][0] for k in _KERNEL_NUMBERS.get(header["kernel_type"], ())}
-    if "degree" in numbers:
-        numbers["degree"] = int(numbers["degree"])
-    estimator = TYPES[header["svm_type"]](
-        kernel="poly" if kernel_name == "polynomial" else kernel_name, **numbers
-    )
+    kind, kernel_name = TYPES[header["svm_type"]], header["kernel_type"]
+    parameters = {name: header[name][0] for name in _KERNEL_NUMBERS.get(kernel_name, ())}
+    if "degree" in parameters:
+        parameters["degree"] = int(parameters["degree"])
+    kernel, centers, indices = _read_centers(path, vectors, kernel_name, parameters, n_features)
+    parameters |= {
+        "kernel": "poly" if kernel_name == "polynomial" else kernel_name,
+        "n_features": len(indices),
+    }
     probA, probB, rho = (header.get(key, np.zeros(0)) for key in ("probA", "probB", "rho"))
-    counts, rows = np.array([len(coef)]), np.arange(len(coef))
-    if is_classifier(estimator):
+
+    if kind in (SVC, NuSVC):
         order = np.argsort(header["label"])
-        (counts, coef, rho, probA, probB), rows = _Pairs(
-            header["nr_sv"].astype(int), coef, rho, probA, probB
-        ).reordered(order)
-        coef, rho = (-coef, -rho) if len(order) == 2 else (coef, rho)
-        estimator.set_params(probability="probA" in header)
-        estimator.classes_, estimator._label_order = header["label"][order].astype(int), np.argsort(order)
-        estimator.probA_, estimator.probB_, estimator._scales = probA, probB, np.ones(len(rho))
-    elif len(probA):
-        estimator.noise_scale_ = probA[0]
-    if isinstance(estimator, OneClassSVM):
-        estimator.offset_ = rho
+        pairs, rows = _Pairs(header["nr_sv"].astype(int), coef, rho, probA, probB).reordered(order)
+        sign, class_sizes = sign_for(len(order)), tuple(pairs.counts.tolist())
+        model = Model(kernel, centers[rows], sign * pairs.coef, -sign * pairs.rho, class_sizes=class_sizes)
+        sigmoids = (pairs.probA, pairs.probB) if "probA" in header else None
+        estimator = kind.from_model(
+            model, header["label"][order].astype(int), sigmoids=sigmoids, **parameters
+        )
+        estimator.label_order_ = np.argsort(order)
+    else:
+        estimator = kind.from_model(Model(kernel, centers, coef, -rho), **parameters)
+        if len(probA):
+            estimator.noise_scale_ = probA[0]
     if "prob_density_marks" in header:
         estimator.density_marks_ = header["prob_density_marks"]
+    estimator.feature_indices_ = indices
+    return estimator
 
+
+def _read_centers(
+    path: str | os.PathLike,
+    vectors: Data,
+    kernel_name: str,
+    parameters: dict[str, Any],
+    n_features: int | None,
+) -> tuple[Kernel, Any, np.ndarray]:
+    """The kernel, the support vectors as it takes them, and the index of each column of X."""
+    indices = vectors.own_indices
     if kernel_name == "precomputed":
-        serials = vectors.columns(np.zeros(1, int)).toarray()[rows, 0]
+        serials = vectors.columns(np.zeros(1, int)).toarray()[:, 0]
         if np.any((serials < 1) | (serials % 1 > 0) | (serials > 16 * MAX_CONTIGUOUS)):
             raise FormatError(
                 path, None, "each precomputed support vector needs its row's number, as in '0:7'."
             )
         indices = np.arange(1, int(serials.max(initial=1)) + 1)
-        support = serials.astype(np.int32) - 1
-        centers = np.empty((0, 0))
-        estimator.kernel_ = kernel_name
-    else:
-        indices, support = vectors.own_indices, np.arange(len(coef), dtype=np.int32)
-        estimator.kernel_ = named_kernel(
-            estimator.kernel,
-            numbers.get("gamma", 1.0),
-            estimator.degree,
-            estimator.coef0,
-            vectors.by_index,
-            np.ones(1),
-        )
     if n_features is not None:
         if n_features < indices[-1]:
             raise ValueError(f"n_features is {n_features}, but {path} uses feature {indices[-1]}.")
         indices = np.arange(min(int(indices[0]), 1), n_features + 1)
-    if kernel_name != "precomputed":
-        centers = sparse.csr_array(vectors.columns(indices)[rows])
-    estimator.feature_indices_, estimator.n_features_in_ = indices, len(indices)
-    estimator._expansion = Expansion(estimator.kernel_, centers, coef, FLOAT64, budget_in_bytes(None), counts)
-    estimator._center_index, estimator.shape_fit_ = support, (0, len(indices))
-    estimator._publish(support, centers, coef, counts, -rho)
-    return estimator
+    if kernel_name == "precomputed":
+        return Columns(), serials.astype(np.int32) - 1, indices
+    return KERNELS[kernel_name](**parameters), sparse.csr_array(vectors.columns(indices)), indices
 
 
 def _parse(path: str | os.PathLike) -> tuple[dict[str, Any], np.ndarray, Data]:

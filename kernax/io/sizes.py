@@ -6,41 +6,42 @@ Indexing on a device never fails, so a model with too few centres would otherwis
 from typing import Any
 
 import numpy as np
-from sklearn.utils.validation import _num_samples
+from scipy import sparse
 
 from kernax._runtime.arrays import count_rows
-from kernax.estimators.base import KernelEstimator
+from kernax.estimators._sklearn import num_samples
 from kernax.estimators.pairs import PairwiseClassifier
 from kernax.model import Model
 
 
-def check_sizes(loaded: Any) -> Any:
+def check_model(loaded: Any) -> Any:
     """Return `loaded`, or raise a ValueError that names two sizes which should be equal."""
-    if isinstance(loaded, KernelEstimator) and hasattr(loaded, "kernel_"):
-        # A search also holds the estimator that it was given, which is not fitted.
-        _check_estimator(loaded)
     # A batch of models, as from `vmap`, has more axes in front.
-    elif isinstance(loaded, Model) and np.ndim(loaded.objective) == 0:
-        _agree(centers=count_rows(loaded.centers), coefficients=len(loaded.coef))
+    if isinstance(loaded, Model) and np.ndim(loaded.objective) == 0:
         _agree(
-            columns=np.size(loaded.coef, axis=-1) if np.ndim(loaded.coef) > 1 else 1,
-            intercepts=np.size(loaded.intercept),
+            centers=loaded.centers.shape[0]
+            if sparse.issparse(loaded.centers)
+            else count_rows(loaded.centers),
+            coefficients=len(loaded.coef),
         )
+        if loaded.class_sizes is not None:
+            _agree(centers=len(loaded.coef), centers_in_groups=sum(loaded.class_sizes))
+        elif np.ndim(loaded.intercept):
+            _agree(columns=loaded.columns.shape[1], intercepts=np.size(loaded.intercept))
     return loaded
 
 
-def _check_estimator(estimator: Any) -> None:
-    expansion = estimator._expansion
-    n_centers = len(estimator._center_index) if estimator._is_precomputed else _num_samples(expansion.centers)
-    _agree(centers=n_centers, coefficients=len(expansion.coef))
-    _agree(centers=n_centers, centers_in_groups=expansion.group_sizes.sum())
+def check_expansion(estimator: Any, centers: Any, coef: np.ndarray, group_sizes: np.ndarray) -> None:
+    n_centers = num_samples(centers)
+    _agree(centers=n_centers, coefficients=len(coef))
+    _agree(centers=n_centers, centers_in_groups=group_sizes.sum())
     if estimator._has_feature_rows:
-        _agree(features=estimator.n_features_in_, features_in_centers=expansion.centers.shape[1])
-    n_scores = len(expansion.group_sizes) * expansion.coef.shape[1]
+        _agree(features=estimator.n_features_in_, features_in_centers=centers.shape[1])
+    n_scores = len(group_sizes) * coef.shape[1]
     if isinstance(estimator, PairwiseClassifier):
         n_classes = len(estimator.classes_)
         _agree(pairs_of_classes=n_classes * (n_classes - 1) // 2, intercepts=len(estimator.intercept_))
-        n_scores //= 2 if len(expansion.group_sizes) > 1 else 1  # each pair adds up two of the sums
+        n_scores //= 2 if len(group_sizes) > 1 else 1  # each pair adds up two of the sums
     _agree(scores=n_scores, intercepts=np.size(estimator.intercept_))
 
 

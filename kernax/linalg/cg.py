@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernax._runtime.arrays import Array, namespace, ratio
+from kernax._runtime.progress import Status
 from kernax._runtime.pytree import PyTree, static
-from kernax.solvers.driver import Status
 
 
 class CGState(NamedTuple):

@@ -28,8 +28,11 @@ def _invert_lower(lower: Array) -> Array:
 
 
 def _side(length: int) -> int:
-    # LAPACK is slow on large diagonal tiles, and XLA on the products of small ones.
-    n_rows = 1 if Hardware.current().is_gpu else -(-length // (288 if length <= 2304 else 576))
+    sizes = Hardware.current().sizes
+    if sizes.cholesky_tiles is None:
+        return length
+    small, large = sizes.cholesky_tiles
+    n_rows = -(-length // (small if length <= sizes.direct_rows else large))
     return length if n_rows == 1 else -(-length // (16 * n_rows)) * 16
 
 

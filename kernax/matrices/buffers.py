@@ -64,6 +64,7 @@ def to_buffer(
     sharding = hardware.sharding(is_sharded) if len(hardware.devices) > 1 else None
     if is_sharded:
         index = take(index, round_robin_order(length, len(hardware.devices)))
+        length = len(index)
 
     def convert(leaf: Array) -> Array:
         target = dtype if is_float(leaf) or origin is not None else leaf.dtype
@@ -110,12 +111,12 @@ def build_matrix(
         width = Z.shape[1]
     hardware = Hardware.current()
     n_devices = len(hardware.devices)
-    is_sharded = n_devices > 1 and length % n_devices == 0
+    is_sharded = 1 < n_devices <= length
     buffer = to_buffer(X, index, origin, dtype, length, width, is_sharded)
     if Z is None:
         Z = to_buffer(X, index, origin, dtype, length, width) if is_sharded else buffer
-    kind = ShardedMatrix if is_sharded else KernelMatrix
-    return kind(cast(widen_kernel(kernel, width), dtype), buffer, Z, len(index), n_columns, dtype)
+    parts = (cast(widen_kernel(kernel, width), dtype), buffer, Z, len(index), n_columns, dtype)
+    return ShardedMatrix(*parts, length=length) if is_sharded else KernelMatrix(*parts)
 
 
 def movable(rows: Rows, hardware: Hardware) -> Rows:

@@ -4,23 +4,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._runtime.arrays import Array, at, count_rows, tile_length
+from kernax._runtime.arrays import Array, at, tile_length
 from kernax._runtime.compiling import compiled
 from kernax._runtime.pytree import PyTree
-from kernax.kernels import Linear
 from kernax.matrices.host import HostKernel
 from kernax.matrices.matrix import KernelMatrix, Selection
-from kernax.matrices.stored import store, stored_bytes
 
-PAGE = 1152
-# With fewer features than this, an entry is computed about as fast as it is written and read back.
-COSTLY_FEATURES = 400
 # Missing pages are computed this many at a time: in wide products where possible, then in narrow ones.
 WIDTHS = (144, 32)
 # The ring must hold several products' columns at once.
 MIN_PAGES = 4608
-# Past this many rows, one problem reads too little of its matrix to repay computing all of it.
-MOST_STORED = 18432
 
 
 class NoCache(PyTree):
@@ -108,38 +101,19 @@ def _weighted_sum(pages: Array, places: Array, weights: Array, count: Array) -> 
     return lax.fori_loop(0, (count + 7) // 8, add_eight, jnp.zeros(pages.shape[1], pages.dtype))
 
 
-def is_costly(matrix: KernelMatrix) -> bool:
-    """Whether an entry takes longer to compute than to write and read back."""
-    is_wide = matrix.row_length >= COSTLY_FEATURES and type(matrix.kernel) is not Linear
-    return is_wide or matrix.kernel.contains(HostKernel)
-
-
-def prepare_for_reuse(
-    matrix: KernelMatrix, room: float, sizes: np.ndarray
-) -> tuple[KernelMatrix, NoCache | PageCache]:
-    """The matrix and cache with which to solve problems of these `sizes`, using at most `room` bytes."""
-    length = count_rows(matrix.X)
-    is_on_host = matrix.kernel.contains(HostKernel)
-    is_cheap = not is_costly(matrix)
-    is_small = sizes.max() <= 2304
-    # Small class pairs use every entry between them, and each within a class many times over.
-    is_shared = is_small and len(sizes) > 10 and not is_cheap
-    # Pages are filled by short loops, which suit one CPU alone.
-    can_page = not matrix.hardware.is_gpu and len(matrix.hardware.devices) == 1
-    is_dear = is_on_host and (len(sizes) > 1 or length <= MOST_STORED)
-    if (is_dear or is_shared or not (can_page or is_cheap)) and stored_bytes(matrix) <= room:
-        return store(matrix, int(room)), NoCache()
-    if matrix.is_stored or not can_page or is_cheap:
-        return matrix, NoCache()
+def empty_cache(matrix: KernelMatrix, room: int, n_problems: int) -> NoCache | PageCache:
+    """A cache of at most `room` bytes, unless that is too small to help."""
+    length, page_rows = matrix.height, matrix.hardware.sizes.page_rows
+    # A pair of classes wants only some runs of rows, so its pages are shorter.
+    page = tile_length(length, page_rows if n_problems > 1 else 2 * page_rows)
     # Clearing memory is not free, so this guesses at the need: a support vector for every six rows
     # or, where a miss means a call to Python, for every two.
-    page = tile_length(length, PAGE if len(sizes) > 1 else 2 * PAGE)  # class pairs want only some runs
-    n_pages = (
-        int(min(length * max(length / (2 if is_on_host else 6), 2304), room / matrix.dtype.itemsize)) // page
-    )
-    if is_small or n_pages < MIN_PAGES or 4 * length**2 / page > n_pages * page:
-        return matrix, NoCache()  # too few pages to help, or too few to be worth their index
-    return matrix, _empty(n_pages, page, length, matrix.dtype)
+    n_columns = max(length / (2 if matrix.kernel.contains(HostKernel) else 6), MIN_PAGES / 2)
+    n_pages = int(min(length * n_columns, room / matrix.dtype.itemsize)) // page
+    index_entries = length**2 / page
+    if n_pages < MIN_PAGES or 4 * index_entries > n_pages * page:
+        return NoCache()
+    return _empty(n_pages, page, length, matrix.dtype)
 
 
 @compiled("n_pages", "page", "length", "dtype")

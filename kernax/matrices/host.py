@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._runtime.arrays import Array
+from kernax._runtime.arrays import Array, Rows
+from kernax._runtime.pytree import static
 from kernax.kernels import Kernel
 
 BlockFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -54,3 +55,12 @@ class HostKernel(Kernel):
         result = jax.ShapeDtypeStruct(words, np.uint32)
         bits = jax.pure_callback(callback, result, self.number, *positions, vmap_method="sequential")
         return lax.bitcast_convert_type(bits, dtype).reshape(shape)
+
+
+class PythonKernel(Kernel):
+    """A model's kernel, when that is a plain function of two batches of rows of any kind."""
+
+    function: Callable[[Rows, Rows], Array] = static()
+
+    def __call__(self, X: Rows, Z: Rows) -> Array:
+        return self.function(X, Z)

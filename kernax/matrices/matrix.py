@@ -16,18 +16,11 @@ from kernax.fused.matvec import can_fuse, fused_matvec
 from kernax.kernels import Kernel, Linear
 from kernax.matrices.lanes import in_any_lane
 
-# Smaller tiles spend their time waking threads, and larger ones fall out of the cache.
-TILE_ROWS, TILE_COLUMNS = 4608, 288
-TILE_ENTRIES = TILE_ROWS * TILE_COLUMNS
 # On a GPU each tile costs a wait for the host, so tiles are as large as this, budget permitting.
 GPU_TILE_BYTES = 2**29
 # A round trip's block is four tiles, and a derivative holds about as many.
 TILES_IN_BUDGET = 16
-# The block that a round trip forms and reads back.
-TRIP_ENTRIES = 2304 * 2304
 MAX_STRIPS = 16
-# From this many numbers in a row, a CPU spends its time on the inner products, not on the formula.
-LONG_ROW = 256
 
 
 class Selection(NamedTuple):
@@ -82,8 +75,13 @@ class KernelMatrix(PyTree):
     is_stored: ClassVar[bool] = False
 
     @property
+    def height(self) -> int:
+        """The rows with their padding."""
+        return count_rows(self.X)
+
+    @property
     def rows(self) -> Selection:
-        return Selection.first(self.n_rows, count_rows(self.X))
+        return Selection.first(self.n_rows, self.height)
 
     @property
     def columns(self) -> Selection:
@@ -168,7 +166,8 @@ class KernelMatrix(PyTree):
             return mirror.product(amounts, columns=whole), notes
 
         # One wide block is half as fast on a CPU as several narrow ones, whose memory XLA reuses.
-        n_strips = 1 if self.is_stored or self.hardware.is_gpu else min(-(-len(V) // 4608), MAX_STRIPS)
+        sizes, is_one_strip = self.hardware.sizes, self.is_stored or self.hardware.is_gpu
+        n_strips = 1 if is_one_strip else min(-(-len(V) // sizes.tile_rows), MAX_STRIPS)
         edges = np.linspace(0, len(V), n_strips + 1).astype(int)
         strips = [slice(*pair) for pair in itertools.pairwise(edges)]
 
@@ -186,8 +185,8 @@ class KernelMatrix(PyTree):
             sums = [_transposed_times(block, amounts.astype(self.dtype)) for block in blocks]
             return jnp.vstack(sums).astype(V.dtype), notes
 
-        shortest = 72 if self.hardware.is_gpu else 576
-        height = tile_length(len(rows), max(int(TRIP_ENTRIES * self._stretch**2) // len(V), shortest))
+        tallest = int(sizes.trip_entries * self._stretch**2) // len(V)
+        height = tile_length(len(rows), max(tallest, sizes.shortest_trip))
         if height == len(rows):
             return visit((rows, per_row))
         sums, notes = lax.map(visit, split((rows, per_row), height))
@@ -195,18 +194,28 @@ class KernelMatrix(PyTree):
 
     @property
     def _has_long_rows(self) -> bool:
-        return self.row_length >= LONG_ROW and not self.hardware.is_gpu
+        return self.row_length >= self.hardware.sizes.long_row
+
+    @property
+    def _tile_entries(self) -> int:
+        return self.hardware.sizes.tile_rows * self.hardware.sizes.tile_columns
 
     @property
     def _stretch(self) -> float:
         """How many times longer than a CPU's the sides of a tile are."""
-        return (self.tile_bytes / self.dtype.itemsize / TILE_ENTRIES) ** 0.5 if self.hardware.is_gpu else 1
+        return (
+            (self.tile_bytes / self.dtype.itemsize / self._tile_entries) ** 0.5 if self.hardware.is_gpu else 1
+        )
 
     def _tiled_product(self, V: Array, rows: Selection, columns: Selection, divisor: int = 1) -> Array:
         # A squarer tile reads long rows fewer times.
-        tallest = int(TILE_ROWS * self._stretch) // (2 if self._has_long_rows else divisor)
+        tallest = int(self.hardware.sizes.tile_rows * self._stretch) // (
+            2 if self._has_long_rows else divisor
+        )
         height = tile_length(len(rows.index), tallest)
-        width = tile_length(len(columns.index), int(TILE_ENTRIES * self._stretch**2) // divisor // height)
+        width = tile_length(
+            len(columns.index), int(self._tile_entries * self._stretch**2) // divisor // height
+        )
         column_tiles = split((take(self.Z, columns.index), V.astype(self.dtype)), width)
         zeros = jnp.zeros((height, V.shape[1]), V.dtype)
 

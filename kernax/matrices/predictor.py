@@ -1,7 +1,7 @@
 """Prediction: a fixed sum of kernel functions, evaluated on any number of rows in bounded memory."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from scipy import sparse
 from kernax._runtime.arrays import FLOAT64, Array, Rows, bucket, cast, chunks, device_namespace, pad
 from kernax._runtime.compiling import compiled
 from kernax._runtime.hardware import Hardware
+from kernax._runtime.sizes import CPU
 from kernax.kernels import Kernel, Linear
 from kernax.matrices.buffers import build_matrix, find_origin, to_buffer
 from kernax.matrices.matrix import KernelMatrix, Selection
@@ -21,43 +22,40 @@ from kernax.matrices.sparse import canonical, dense, is_wide, split_features
 # Rounding in float32 grows with the squared distance from the origin, so rows this many times
 # farther out than the median centre are evaluated in float64.
 FAR = 256
-MAX_CHUNK_ROWS = 36864
 
 
-class Expansion:
+def group_slices(sizes: Sequence[int]) -> list[slice]:
+    return list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
+
+
+class Predictor:
     """x ↦ Σ_j coef[j]·k(centers[j], x), as one sum over each consecutive group of centres."""
 
     def __init__(
-        self,
-        kernel: Kernel,
-        centers: Rows,
-        coef: np.ndarray,
-        dtype: np.dtype,
-        budget: int,
-        group_sizes: np.ndarray | None = None,
+        self, kernel: Kernel, centers: Rows, coef: np.ndarray, group_sizes: Sequence[int] | None
     ) -> None:
-        self.kernel, self.centers, self.coef, self.dtype, self.budget = kernel, centers, coef, dtype, budget
-        self.group_sizes = np.array([len(coef)] if group_sizes is None else group_sizes)
+        self.kernel, self.centers, self.coef = kernel, centers, coef.astype(FLOAT64, copy=False)
+        self.groups = group_slices(group_sizes or [len(coef)])
         self._ready: dict[Any, Any] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_ready": {}}  # device arrays are not saved, so a model loads anywhere
-
-    def __call__(self, X: Array, n_rows: int) -> np.ndarray:
+    def __call__(self, X: Array, dtype: np.dtype, budget: int) -> np.ndarray:
         """A rows × groups × columns array."""
-        result = np.zeros((n_rows, len(self.group_sizes), self.coef.shape[1]))
+        result = np.zeros((X.shape[0], len(self.groups), self.coef.shape[1]))
         if not len(self.coef):
             return result
         if type(self.kernel) is Linear:
             with jax.enable_x64(True):
                 return np.asarray(X @ self.weight_vectors.reshape(X.shape[1], -1)).reshape(result.shape)
-        is_split = sparse.issparse(self.centers) and is_wide(self.kernel, self.centers, self.budget)
+        is_split = sparse.issparse(self.centers) and is_wide(self.kernel, self.centers, budget)
         row_bytes = 8 * (result[0].size + (2048 if is_split else X.shape[1]))
-        most = MAX_CHUNK_ROWS * (32 if Hardware.current().is_gpu else 1)
+        # A chunk is copied and padded on its way in, and shares the budget with the model.
+        most = min(Hardware.current().sizes.prediction_rows, budget // (16 * row_bytes))
         with jax.enable_x64(True):
-            # A chunk is copied and padded on its way in, and shares the budget with the model.
-            for chunk in chunks(n_rows, 1, min(most, self.budget // (16 * row_bytes))):
-                result[chunk] = self._on_sparse(X[chunk]) if is_split else self._on_dense(dense(X[chunk]))
+            for chunk in chunks(len(result), 1, most):
+                if is_split:
+                    result[chunk] = self._on_sparse(X[chunk], dtype, budget)
+                else:
+                    result[chunk] = self._on_dense(dense(X[chunk]), dtype, budget)
         return result
 
     def from_block(self, block: np.ndarray) -> np.ndarray:
@@ -71,17 +69,12 @@ class Expansion:
             "weights", lambda: np.stack([self.centers[g].T @ self.coef[g] for g in self.groups], axis=1)
         )
 
-    @property
-    def groups(self) -> list[slice]:
-        edges = itertools.accumulate(self.group_sizes.tolist(), initial=0)
-        return list(itertools.starmap(slice, itertools.pairwise(edges)))
-
     def _once(self, name: Any, make: Callable[[], Any]) -> Any:
         if name not in self._ready:
             self._ready[name] = make()
         return self._ready[name]
 
-    def _on_dense(self, X: Array) -> np.ndarray:
+    def _on_dense(self, X: Array, dtype: np.dtype, budget: int) -> np.ndarray:
         centers = self._once("centers", lambda: dense(self.centers))
         origin = self._once("origin", lambda: find_origin(self.kernel, centers))
 
@@ -93,31 +86,33 @@ class Expansion:
                 return cast(self.kernel, dtype), Z
 
             kernel, Z = self._once((dtype, Hardware.current()), prepare)
-            return build_matrix(kernel, X, index, Z, len(centers), origin, dtype, _length_for(index))
+            return build_matrix(kernel, X, index, Z, len(centers), origin, dtype, _length_for(index)).within(
+                budget
+            )
 
-        matrix = matrix_on(np.arange(len(X)), self.dtype)
+        matrix = matrix_on(np.arange(len(X)), dtype)
         values = self._sums(matrix)
-        if self.dtype != FLOAT64:
+        if dtype != FLOAT64:
             limit = self._once("limit", lambda: FAR * np.median(_squared_norms(matrix.Z, len(centers))))
             is_near = (_squared_norms(matrix.X, len(X)) <= limit) & np.isfinite(values).all(axis=(1, 2))
             if not is_near.all():
                 values[~is_near] = self._sums(matrix_on(np.flatnonzero(~is_near), FLOAT64))
         return values
 
-    def _on_sparse(self, X: Array) -> np.ndarray:
+    def _on_sparse(self, X: Array, dtype: np.dtype, budget: int) -> np.ndarray:
         n_centers = len(self.coef)
         stacked = sparse.vstack([self.centers, canonical(X)], format="csr")
-        kernel, rows, _keep_alive = split_features(self.kernel, stacked, self.budget)
+        kernel, rows, _keep_alive = split_features(self.kernel, stacked, budget)
         centers, index = np.split(np.arange(stacked.shape[0]), [n_centers])
-        Z = to_buffer(rows, centers, None, self.dtype, bucket(n_centers, at_least=9))
+        Z = to_buffer(rows, centers, None, dtype, bucket(n_centers, at_least=9))
         return self._sums(
-            build_matrix(kernel, rows, index, Z, n_centers, None, self.dtype, _length_for(index))
+            build_matrix(kernel, rows, index, Z, n_centers, None, dtype, _length_for(index)).within(budget)
         )
 
     def _sums(self, matrix: KernelMatrix) -> np.ndarray:
         if matrix.n_rows == 1:
             return self.from_block(np.asarray(_as_column(matrix)).T)
-        is_long = matrix.n_rows > MAX_CHUNK_ROWS // 2
+        is_long = matrix.n_rows > CPU.prediction_rows // 2
 
         def lay_out() -> tuple[Selection, Array]:
             members = [g.start + np.flatnonzero(self.coef[g].any(1)) for g in self.groups]
@@ -128,7 +123,7 @@ class Expansion:
             index = np.stack([pad(own.astype(np.int32), length) for own in members])
             return jax.device_put((Selection(index, sizes), self.coef[index]))
 
-        sums = _group_products(matrix.within(self.budget), *self._once((matrix.hardware, is_long), lay_out))
+        sums = _group_products(matrix, *self._once((matrix.hardware, is_long), lay_out))
         return np.asarray(sums)[:, : matrix.n_rows].swapaxes(0, 1).copy()
 
 

@@ -1,4 +1,4 @@
-"""A kernel matrix whose rows are sharded over several devices. Everything else is the same on each."""
+"""A kernel matrix whose rows are shared among several devices. Everything else is the same on each."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,30 +10,42 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from kernax._runtime.arrays import Array, Rows, count_rows, pad, take
+from kernax._runtime.arrays import Array, Rows, bucket, count_rows, pad, take
 from kernax._runtime.hardware import ROWS
+from kernax._runtime.pytree import static
 from kernax.matrices.matrix import KernelMatrix, Selection
 
 
+def shard_length(length: int, n_devices: int) -> int:
+    """Each device's share of `length` rows. An uneven share is rounded up to a length that tiles well."""
+    return length // n_devices if length % n_devices == 0 else bucket(-(-length // n_devices), at_least=9)
+
+
 def round_robin_order(length: int, n_devices: int) -> np.ndarray:
-    """The row at each place of a buffer. Rows go round like cards, so that padding is shared evenly."""
-    return np.arange(length).reshape(-1, n_devices).T.ravel()
+    """The row at each place of a sharded buffer. The devices take turns, so they share the padding too."""
+    return np.arange(n_devices * shard_length(length, n_devices)).reshape(-1, n_devices).T.ravel()
 
 
 class ShardedMatrix(KernelMatrix):
     """X is in `round_robin_order`, and each device holds one run of it. Results are whole on every device."""
+
+    length: int = static(default=0)
+    """X may be longer than this, if the devices do not divide it."""
+
+    @property
+    def height(self) -> int:
+        return self.length
 
     @property
     def _n_devices(self) -> int:
         return len(self.hardware.devices)
 
     def _on_one_device(self, **changes: Any) -> KernelMatrix:
-        fields: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        fields |= {"hardware": self.hardware.local, **changes}
-        return KernelMatrix(**fields)
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(KernelMatrix)}
+        return KernelMatrix(**fields).replace(hardware=self.hardware.local, **changes)
 
     def _on_each(self, function: Callable[..., Any], sharded: Any, *shared: Any) -> Any:
-        """`function(this matrix without X, own part of sharded, *shared)`, which must agree across devices."""
+        """`function(this matrix without X, a part of sharded, *shared)`, which must agree on all."""
         whole, parts = PartitionSpec(), PartitionSpec(ROWS)
         specs = (whole, parts, *[whole] * len(shared))
         mapped = jax.shard_map(
@@ -71,7 +83,7 @@ class ShardedMatrix(KernelMatrix):
     def round_trip(
         self, rows: Array, V: Array, respond: Callable[[Array, Any], tuple[Array, Any]], per_row: Any
     ) -> tuple[Array, Any]:
-        places, X = jnp.arange(-(-len(rows) // self._n_devices) * self._n_devices), self.fetch(rows)
+        places, X = jnp.arange(self._n_devices * shard_length(len(rows), self._n_devices)), self.fetch(rows)
 
         def there(matrix: KernelMatrix, places: Array, X: Rows, V: Array) -> Array:
             values = matrix.replace(X=X).product(V, Selection(places, len(places)))

@@ -31,16 +31,14 @@ from kernax._runtime.arrays import (
 )
 from kernax._runtime.compiling import compiled
 from kernax._runtime.hardware import Hardware
-from kernax._runtime.machine import require_memory
+from kernax._runtime.machine import Machine
 from kernax.kernels import Kernel
 from kernax.matrices.buffers import build_matrix, find_origin, to_buffer, typical_row
-from kernax.matrices.matrix import TILE_COLUMNS, KernelMatrix, rounding
+from kernax.matrices.matrix import KernelMatrix, rounding
 from kernax.matrices.padding import padded_width, widen_kernel
 from kernax.matrices.sparse import canonical, dense, is_wide, split_features
 from kernax.matrices.stored import StoredMatrix
 
-# Up to this many rows float64 costs less than finding out whether float32 would do.
-FLOAT64_ROWS = 1152
 PROBE_ROWS = 144
 # About the least that a solver keeps for a row, with its copies and padding.
 BYTES_PER_ROW = 240
@@ -66,7 +64,7 @@ class Source:
     keep_alive: Any = None
     is_traced: bool = False
     """Whether any part of the fit is traced, which rules out decisions on the host."""
-    shift: Array | None = None
+    shift: Array = None
     """A point to subtract from the rows, in place of the one that the kernel allows."""
     given_centers: Rows | None = None
     """What the positions of centres refer to, if not to `rows`."""
@@ -103,28 +101,57 @@ class Source:
         return padded_width(self.kernel, self.rows, self.size) if self.may_pad else None
 
     @property
-    def middle(self) -> Array:
-        return typical_row(self._some_rows)
+    def row_length(self) -> int:
+        """The numbers in a row."""
+        return sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self.rows))
+
+    @property
+    def may_use_float32(self) -> bool:
+        return self.size > Hardware.current().sizes.float64_rows
 
     @property
     def _some_rows(self) -> Rows:
         """Chosen through `index`, so that the caller's order of rows does not change the rounding."""
         return take(self.rows, self.index[:: -(-self.size // 32)])
 
+    @functools.cached_property
+    def is_definite(self) -> bool:
+        """Whether the matrix is positive semi-definite: by its formula, or else by trying some rows.
+
+        Traced rows cannot be tried, so there a kernel is trusted unless it says otherwise.
+        """
+        if self.kernel.positive_definite is not None or self.is_traced:
+            return self.kernel.positive_definite is not False
+        sample = self.select(np.arange(min(self.size, 8 * PROBE_ROWS)))
+        return bool(_has_cholesky_factor(sample.matrix(self.widest_dtype)))
+
+    def centred(self, fit_intercept: bool = True) -> Self:
+        """For the linear kernel, whose intercept can absorb a shift. Centred rows are better conditioned."""
+        return dataclasses.replace(self, shift=fit_intercept * typical_row(self._some_rows))
+
     def select(self, positions: Array) -> Self:
         return dataclasses.replace(self, index=take(self.index, positions))
 
+    def reserve(self, machine: Machine, dtype: np.dtype) -> Machine:
+        """Promise the memory for a matrix's copy of the rows, and for what a solver keeps about each."""
+        size = self.size * (self.row_length * dtype.itemsize + BYTES_PER_ROW) // len(machine.hardware.devices)
+        remedy = "use KernelClassifier or KernelRegressor, which can take the rows a chunk at a time"
+        return machine.reserve("rows", size, f"Working on {self.size:,} rows at once", remedy)
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(Hardware.current(), self.budget)
+
     def matrix(self, dtype: np.dtype, centers: Array | None = None) -> KernelMatrix:
         """The rows in use against themselves, or against `rows[centers]`."""
-        row_bytes = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self.rows)) * dtype.itemsize
-        needed = self.size * (row_bytes + BYTES_PER_ROW) // len(Hardware.current().devices)
-        remedy = "use KernelClassifier or KernelRegressor, which can take the rows a chunk at a time"
-        require_memory(needed, self.budget, f"Working on {self.size:,} rows at once", remedy)
+        self.reserve(self.machine, dtype)
         origin, n_columns = self.origin, self.size if centers is None else len(centers)
         pool = self.rows if self.given_centers is None else self.given_centers
         Z, width = None, self.width
         if centers is not None:
-            Z = to_buffer(pool, centers, origin, dtype, center_length(n_columns), width)
+            Z = to_buffer(
+                pool, centers, origin, dtype, Hardware.current().sizes.center_length(n_columns), width
+            )
         return build_matrix(
             self.kernel, self.rows, self.index, Z, n_columns, origin, dtype, bucket(self.size), width
         ).within(self.budget)
@@ -139,14 +166,14 @@ class Source:
             error = jnp.where(worst <= 2 * tol * largest_entry, typical, worst)
             yield self.matrix(self.widest_dtype, centers).replace(entry_error=error)
             return
-        typical, worst, largest_entry = self.float32_errors
+        typical, worst, largest_entry = self.float32_errors if tol else NOT_WORTH_TRYING
         if worst <= 2 * tol * largest_entry:
             yield self.matrix(FLOAT32, centers).replace(entry_error=typical)
         yield self.matrix(FLOAT64, centers)
 
     @functools.cached_property
     def float32_errors(self) -> EntryErrors:
-        if self.size <= FLOAT64_ROWS:
+        if not self.may_use_float32:
             return NOT_WORTH_TRYING
         errors = EntryErrors(*map(float, self._entry_errors(FLOAT32)))
         return errors if np.isfinite(errors).all() else NOT_WORTH_TRYING
@@ -157,7 +184,8 @@ class Source:
         if not worst <= 0.02 * largest_entry:
             return FLOAT64
         # Where signs come in runs, each tile's sum is large, and so is its rounding.
-        tile_sums = np.add.reduceat(coef, np.arange(0, len(coef), TILE_COLUMNS)) if len(coef) else coef
+        starts = np.arange(0, len(coef), Hardware.current().sizes.tile_columns)
+        tile_sums = np.add.reduceat(coef, starts) if len(coef) else coef
         error = np.maximum(rounding(typical, coef), rounding(typical, tile_sums))
         return FLOAT32 if np.all(error <= allowed_error) else FLOAT64
 
@@ -191,10 +219,14 @@ class Source:
 class TableSource(Source):
     """A source whose `rows` are the matrix itself."""
 
-    def matrix(self, dtype: np.dtype, centers: Array | None = None) -> KernelMatrix:
-        length = bucket(self.size)
+    def reserve(self, machine: Machine, dtype: np.dtype) -> Machine:
         job = f"A copy of the precomputed matrix of {self.size:,} rows"
-        require_memory(length * self.size * dtype.itemsize, self.budget, job, "pass the kernel itself")
+        size = bucket(self.size) * self.size * dtype.itemsize
+        return machine.reserve("kernel matrix", size, job, "pass the kernel itself")
+
+    def matrix(self, dtype: np.dtype, centers: Array | None = None) -> KernelMatrix:
+        self.reserve(self.machine, dtype)
+        length = bucket(self.size)
         table = aligned_zeros((length, length), dtype)
         for chunk in chunks(self.size, self.size):
             table[chunk, : self.size] = self.rows[self.index[chunk]].take(self.index, axis=1)
@@ -206,24 +238,18 @@ class TableSource(Source):
         return KernelMatrix(
             matrix.kernel,
             matrix.X,
-            pad(positions[centers], center_length(len(centers))),
+            pad(positions[centers], Hardware.current().sizes.center_length(len(centers))),
             self.size,
             len(centers),
             dtype,
         ).within(self.budget)
 
-    @functools.cached_property
-    def float32_errors(self) -> EntryErrors:
-        return NOT_WORTH_TRYING  # the values are already there, so nothing would be saved
+    @property
+    def may_use_float32(self) -> bool:
+        return False  # the values are already there, so nothing would be saved
 
     def largest_entry(self) -> float:
         return np.abs(np.diagonal(self.rows)).max()
-
-
-def center_length(n_centers: int) -> int:
-    """The buffer length for centres. It is a whole number of blocks wherever blocks may be used."""
-    step = 64 if n_centers <= 2048 else 1024 if n_centers <= 8192 or not Hardware.current().is_gpu else 4096
-    return -(-n_centers // step) * step
 
 
 def float_dtype(*trees: Any) -> np.dtype:
@@ -245,3 +271,12 @@ def _measure_rounding(kernel: Kernel, rows: Rows, size: Array, dtype: np.dtype) 
     # Adding up a tile's products rounds too, by about twice `eps` for each.
     typical = jnp.sqrt(jnp.sum(share * (errors**2 + (2 * eps * values) ** 2)[:half, :half]) / half)
     return EntryErrors(typical, errors.max(), jnp.abs(values[:half, :half]).max())
+
+
+@compiled()
+def _has_cholesky_factor(matrix: KernelMatrix) -> Array:
+    rows = matrix.rows
+    own = jnp.where(rows.mask[:, None] & rows.mask, matrix.strip(rows.index), 0)
+    # A precomputed matrix may carry the rounding of float32.
+    slack = jnp.maximum(1e-5 * jnp.abs(own).max(), jnp.finfo(own.dtype).tiny ** 0.5)
+    return jnp.isfinite(jnp.linalg.cholesky(own + slack * jnp.eye(len(own)))).all()

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._runtime.arrays import Array, aligned_zeros, count_rows, take, tile_length
+from kernax._runtime.arrays import Array, aligned_zeros, take, tile_length
 from kernax._runtime.compiling import compiled
 from kernax.kernels import Kernel
 from kernax.matrices.matrix import KernelMatrix, Selection, split, walk
@@ -20,6 +20,16 @@ class Lookup(Kernel):
 
     def __call__(self, X: Array, Z: Array) -> Array:
         return self.table.at[X[:, None], Z].get(mode="promise_in_bounds")
+
+
+class Columns(Kernel):
+    """A kernel whose values are X's own entries. Z holds the positions of the columns."""
+
+    def __call__(self, X: Array, Z: Array) -> Array:
+        return X[:, Z]
+
+    def diagonal(self, X: Array) -> Array:
+        return jnp.sum(X**2, axis=1)
 
 
 class StoredMatrix(KernelMatrix):
@@ -58,13 +68,11 @@ class StoredMatrix(KernelMatrix):
 
 def _strip_height(matrix: KernelMatrix) -> int:
     """How many whole rows to take at once."""
-    return (
-        matrix.tile_bytes // (count_rows(matrix.X) * matrix.dtype.itemsize) if matrix.hardware.is_gpu else 36
-    )
+    return matrix.tile_bytes // (matrix.height * matrix.dtype.itemsize) if matrix.hardware.is_gpu else 36
 
 
 def stored_bytes(matrix: KernelMatrix) -> int:
-    return count_rows(matrix.X) ** 2 * matrix.dtype.itemsize
+    return matrix.height**2 * matrix.dtype.itemsize
 
 
 def store(matrix: KernelMatrix, budget: int) -> KernelMatrix:
@@ -75,7 +83,7 @@ def store(matrix: KernelMatrix, budget: int) -> KernelMatrix:
         stored = StoredMatrix.of(_table_on_device(matrix), int(matrix.n_rows), matrix.entry_error)
         return stored.replace(tile_bytes=matrix.tile_bytes)
     # NumPy's allocator asks for huge pages, so it fills a large table five times faster than XLA.
-    table = aligned_zeros((count_rows(matrix.X),) * 2, matrix.dtype)
+    table = aligned_zeros((matrix.height,) * 2, matrix.dtype)
     size = int(matrix.n_rows)
     for top, left, tiles in _lower_tiles(matrix, tile_length(len(table), 1152)):
         for (row, column), tile in zip([(top, left), (left, top)], tiles, strict=True):

@@ -11,19 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._runtime.arrays import Array, count_rows, namespace, on_host, pad, ratio, tile_length
+from kernax._runtime.arrays import Array, namespace, on_host, pad, ratio, tile_length
 from kernax._runtime.compiling import compiled
+from kernax._runtime.progress import Progress
 from kernax._runtime.pytree import PyTree
 from kernax.bases.basis import Basis
 from kernax.bases.preconditioners import Preconditioner
 from kernax.linalg.cg import ConjugateGradients
+from kernax.linalg.curvature import HessianRoot
 from kernax.matrices.matrix import rounding, split, walk
-from kernax.solvers.driver import Progress, Settings, Solution, run
-from kernax.solvers.newton import HessianRoot
+from kernax.solvers.driver import Settings, Solution, run
 from kernax.solvers.spread import varying_share
 
-# In preconditioned coordinates the residual is about the error of the predictions, over y's spread.
-DEFAULT_TOL = 1e-3
 MAX_ITER = 1000
 # What float32's jitter and rounding may add to the objective.
 ALLOWED_JITTER_PENALTY = 1e-3
@@ -34,7 +33,7 @@ def sweep(
 ) -> tuple[Array, Array]:
     """A round trip over every row: the weights and the intercept of Σ_i amounts_i·(k(x_i, ·) + 1)."""
     matrix = basis.matrix
-    height = tile_length(count_rows(matrix.X), 294912 if matrix.hardware.is_gpu else 9216)
+    height = tile_length(matrix.height, matrix.hardware.sizes.sweep_rows)
 
     def add_tile(total: Array, tile: tuple[Array, Any]) -> Array:
         sums, amounts = matrix.round_trip(tile[0], coef, lambda *own: (respond(*own),) * 2, tile[1])
@@ -94,7 +93,7 @@ def _precondition(basis: Basis, root: HessianRoot, fit_intercept: Array) -> Prec
 
 def solve_basis_ridge(basis: Basis, y: Array, cost: Array, settings: Settings) -> Solution:
     """The squared loss. `cost` has one column, or one for each target. The coefficients are padded."""
-    length, tol, xp = count_rows(basis.matrix.X), settings.tol or DEFAULT_TOL, namespace(y, cost)
+    length, tol, xp = basis.matrix.height, settings.tol, namespace(y, cost)
     # The intercept takes up the mean, which must not count towards the tolerance.
     mean = settings.fit_intercept * xp.sum(cost * y, 0) / xp.sum(cost, 0)
     scale = pad(xp.sqrt(cost), length)

@@ -13,10 +13,11 @@ import numpy as np
 
 from kernax._runtime.arrays import Array, on_host
 from kernax._runtime.compiling import compiled
+from kernax._runtime.progress import Status
 from kernax._runtime.pytree import PyTree
 from kernax.linalg.cholesky import Cholesky
 from kernax.matrices.matrix import KernelMatrix
-from kernax.solvers.driver import Settings, Solution, Status, run
+from kernax.solvers.driver import Settings, Solution, run_inner
 
 # A factorisation of this many variables takes a tenth of a second.
 MAX_VARIABLES = 2304
@@ -104,7 +105,7 @@ def solve_working_set(
 ) -> Solution:
     """Improve on a feasible `start`. Every array is padded like the matrix."""
     solver, state = _start(matrix, y, cost, start.coef, start.intercept, settings.fit_intercept)
-    state = run(solver, state, settings.progress)
+    state = run_inner(solver, state, settings.progress)
     coef, intercept = on_host(_finish(solver, state, start.coef, start.intercept))
     return start._replace(coef=coef, intercept=intercept)
 

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._runtime.arrays import Array, at, count_rows, namespace, on_host, pad, put, take
+from kernax._runtime.arrays import Array, at, namespace, on_host, pad, put, take
 from kernax._runtime.compiling import compiled, is_traced
+from kernax._runtime.progress import Status
 from kernax._runtime.pytree import PyTree
 from kernax.losses import MulticlassHinge
 from kernax.matrices.matrix import KernelMatrix, Selection, rounding
-from kernax.solvers.driver import Settings, Solution, Status, repeat, run
+from kernax.solvers.driver import Settings, Solution, repeat, run
 from kernax.solvers.dual.problem import has_no_margin
 from kernax.solvers.dual.smo import STEPS_BETWEEN_CHECKS, argmax, lane_argmax
 from kernax.solvers.interior import count_variables, solve_working_set
@@ -143,7 +144,7 @@ def solve_joint_hinge(
 
     The gap is infinite if a hard margin does not exist.
     """
-    n_rows, length = len(y), count_rows(matrix.X)
+    n_rows, length = len(y), matrix.height
     max_iter = np.int32(min(settings.max_iter or MOVES_PER_ROW * (1000 + n_rows), 2e9))
     solver = JointHinge(matrix, pad(y, length), pad(cost, length)[:, None], 0.0, max_iter)
     coef, intercept = (
@@ -157,13 +158,13 @@ def solve_joint_hinge(
 
     def advance(last: Solution) -> Solution:
         found = solve_working_set(matrix, solver.y, solver.cost, last, settings)
-        return last if settings.progress.is_late else _move(solver, found, n_moves, settings)
+        return last if settings.progress.must_stop else _move(solver, found, n_moves, settings)
 
     def is_done(last: Solution) -> Array:
         return last.converged | last.hit_rounding | (last.n_iter >= max_iter)
 
     solution = _move(solver, start, patience, settings)
-    if matrix.dtype == np.float64 and not settings.progress.is_late:
+    if matrix.dtype == np.float64 and not settings.progress.must_stop:
         solution = repeat(advance, solution, is_done, settings.progress)
     is_stuck = ~solution.converged & (solution.n_iter < max_iter)
     return solution._replace(coef=solution.coef[:n_rows], hit_rounding=is_stuck)

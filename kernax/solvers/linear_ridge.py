@@ -1,13 +1,10 @@
 """Ridge with the linear kernel, solved in feature space, where columns may be in any units."""
 
-from typing import NamedTuple
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import qr
 
-from kernax._runtime.arrays import Array, count_rows, namespace, on_host, pad, ratio
+from kernax._runtime.arrays import Array, namespace, on_host, pad, ratio
 from kernax._runtime.compiling import compiled, is_traced
 from kernax._runtime.interruptible import interruptible
 from kernax.kernels import Linear
@@ -15,7 +12,7 @@ from kernax.linalg.cholesky import inverse_cholesky
 from kernax.linalg.factor import PseudoInverse
 from kernax.matrices.source import Source
 from kernax.solvers.driver import Settings, Solution
-from kernax.solvers.ridge import DEFAULT_TOL, RidgeSystem
+from kernax.solvers.ridge import RidgeSystem
 
 # The normal equations are trusted while rounding changes their weakest direction by less than this share.
 ALLOWED_ROUNDING = 1e-4
@@ -25,51 +22,47 @@ MIXED_UNITS = 1e3
 COPIES = 4
 
 
-class Features(NamedTuple):
-    """Rows with the same inner products as a source's, and no more columns than there are rows."""
-
-    source: Source
-    rotation: np.ndarray | None
-    """Takes weights on these columns to weights on the caller's. It is None if they are the same."""
-
-
-def ridge_features(source: Source) -> Features | None:
-    """The features to solve ridge on, or None where the kernel matrix is the better way."""
-    if type(source.kernel) is not Linear:
-        return None
+def needs_features(source: Source) -> bool:
+    """Whether ridge on these rows is better solved for their features than from their kernel matrix."""
     n_features = source.rows.shape[1]
     if COPIES * 8 * min(n_features, source.size) * n_features > source.budget:
-        return None
+        return False
     if n_features < source.size:
-        return Features(source, None)
+        return True
     rows = on_host(source.rows)
     highest, lowest = rows.max(0), rows.min(0)
-    sizes, ranges = np.maximum(highest, -lowest), np.sort((highest - lowest)[highest > lowest])
+    ranges = np.sort((highest - lowest)[highest > lowest])
     # Only as many features as there are rows need to survive in the kernel matrix.
-    if not len(ranges) or sizes.max() <= MIXED_UNITS * ranges[-source.size :][0]:
-        return None
+    return len(ranges) > 0 and np.maximum(highest, -lowest).max() > MIXED_UNITS * ranges[-source.size :][0]
+
+
+def narrowed(source: Source) -> tuple[Source, np.ndarray | None]:
+    """Rows with the same inner products and no more columns than rows, and the map back for weights."""
+    if source.rows.shape[1] <= source.size:
+        return source, None
     # With pivoting, and the largest features first, Householder's method is accurate in every feature.
-    order = np.argsort(-sizes)
+    rows = on_host(source.rows)
+    order = np.argsort(-np.abs(rows).max(0))
     columns = rows[source.index].T[order].astype(float)
     rotation, upper, pivots = interruptible(lambda: qr(columns, mode="economic", pivoting=True))
     reduced = Source(Linear(), upper.T[np.argsort(pivots)], np.arange(source.size), source.budget)
-    return Features(reduced, rotation[np.argsort(order)])
+    return reduced, rotation[np.argsort(order)]
 
 
 def solve_linear_ridge(
-    features: Features, y: Array, weights: Array, alpha: Array, settings: Settings
-) -> tuple[Solution, Array]:
-    """The solution with one coefficient for each feature, and the same model's dual coefficients."""
-    source, rotation = features
+    source: Source, y: Array, weights: Array, alpha: Array, settings: Settings
+) -> Solution:
+    """The solution with one coefficient for each feature."""
+    source, rotation = narrowed(source)
     system = RidgeSystem.of(source.matrix(source.widest_dtype), weights, alpha, settings.fit_intercept)
-    padded, tol = pad(y, count_rows(system.matrix.X)), settings.tol or DEFAULT_TOL
+    padded = pad(y, system.matrix.height)
     # A trace cannot try one method and then the other, so it takes the sure one.
     for is_orthogonal in [True] if source.is_traced else [False, True]:
-        solution, dual_coef = on_host(jax.block_until_ready(_solve(system, padded, tol, is_orthogonal)))
+        solution = on_host(_solve(system, padded, settings.tol, is_orthogonal))
         if is_traced(solution) or solution.converged:
             break
     coef = solution.coef if rotation is None else rotation @ solution.coef
-    return solution._replace(coef=coef), dual_coef[: len(y)]
+    return solution._replace(coef=coef, dual=solution.dual[: len(y)])
 
 
 def whiten_design(design: Array, sizes: Array) -> tuple[Array, Array]:
@@ -119,7 +112,7 @@ def _invert_normal_equations(design: Array, sizes: Array, alpha: Array) -> tuple
 
 
 @compiled("is_orthogonal")
-def _solve(system: RidgeSystem, y: Array, tol: Array, is_orthogonal: bool) -> tuple[Solution, Array]:
+def _solve(system: RidgeSystem, y: Array, tol: Array, is_orthogonal: bool) -> Solution:
     (design, mean, sizes), alpha = _design_of(system), system.alpha
     offset = jnp.sum(_shares(system) * y, 0)
     target = system.scale * (y - offset)
@@ -138,4 +131,4 @@ def _solve(system: RidgeSystem, y: Array, tol: Array, is_orthogonal: bool) -> tu
     gap = jnp.where(is_sound & jnp.isfinite(remainder), gaps, jnp.inf).max()
     objective = jnp.sum(coef**2) / 2 + ratio(jnp.sum(misfit**2, 0), 2 * alpha).sum()
     dual_coef = system.scale * jnp.where(alpha > 0, ratio(misfit, alpha), design @ inverse(coef))
-    return Solution(coef, offset - mean @ coef, objective, gap, 1, gap <= tol, False), dual_coef
+    return Solution(coef, offset - mean @ coef, objective, gap, 1, gap <= tol, False, dual_coef)

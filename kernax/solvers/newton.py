@@ -10,35 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._runtime.arrays import Array, count_rows, on_host, pad, ratio
-from kernax._runtime.compiling import compiled
+from kernax._runtime.arrays import Array, on_host, pad, ratio
+from kernax._runtime.compiling import compiled, is_traced
+from kernax._runtime.progress import Status
 from kernax._runtime.pytree import PyTree
 from kernax.linalg.cg import ConjugateGradients
+from kernax.linalg.curvature import HessianRoot
 from kernax.linalg.factor import Inverse, apply, apply_transpose, shifted_inverse
 from kernax.linalg.low_rank import pivoted_cholesky
 from kernax.losses import Loss
 from kernax.matrices.matrix import KernelMatrix, rounding
-from kernax.solvers.driver import Settings, Solution, repeat, run
+from kernax.solvers.driver import Settings, Solution, repeat, run_inner
 
 MAX_STEPS = 200
-# The preconditioner has this many unknowns, shared among the columns.
-PRECONDITIONER_SIZE = 576
-
-
-class HessianRoot(PyTree):
-    """S = scale·(I − vvᵀ) on each row."""
-
-    scale: Array
-    v: Array
-
-    def project(self, x: Array) -> Array:
-        return x - self.v * jnp.sum(self.v * x, axis=1, keepdims=True)
-
-    def __call__(self, x: Array) -> Array:
-        return self.scale * self.project(x)
-
-    def transposed(self, x: Array) -> Array:
-        return self.project(self.scale * x)
 
 
 class System(PyTree):
@@ -48,8 +32,7 @@ class System(PyTree):
     constant: Array
 
     def __call__(self, x: Array) -> Array:
-        amounts = self.root(x)
-        return x + self.root.transposed(self.matrix.product(amounts) + self.constant * amounts.sum(0))
+        return self.root.system(self.matrix, x, self.constant)
 
 
 class LowRankInverse(PyTree):
@@ -92,16 +75,20 @@ class SmoothRisk(PyTree):
 
 
 def solve_newton(
-    matrix: KernelMatrix, loss: Loss, y: Array, cost: Array, settings: Settings, init: Solution | None
+    matrix: KernelMatrix,
+    loss: Loss,
+    y: Array,
+    cost: Array,
+    rank: int,
+    settings: Settings,
+    init: Solution | None,
 ) -> Solution:
     """Stop when the duality gap is below tol² of the objective, which puts f within about tol."""
-    length, tol, max_iter = count_rows(matrix.X), settings.tol, settings.max_iter or MAX_STEPS
+    length, tol, max_iter = matrix.height, settings.tol, settings.max_iter or MAX_STEPS
     problem = SmoothRisk(
         matrix, loss, pad(y, length), pad(cost, length)[:, None], np.array(settings.fit_intercept, y.dtype)
     )
-    factor = _factor(
-        matrix, problem.cost, max(min(PRECONDITIONER_SIZE // y.shape[1], length // 2) // 4, 1) * 4
-    )
+    factor = _factor(matrix, problem.cost, rank)
     coef, intercept = (
         (0 * y, 0 * y[0]) if init is None else (init.coef, settings.fit_intercept * init.intercept)
     )
@@ -113,8 +100,11 @@ def solve_newton(
             system=solver.system.replace(matrix=matrix),
             preconditioner=solver.preconditioner.replace(factor=factor),
         )
-        x = run(solver, solver.start(on_host(rhs)), settings.progress).solution
-        return on_host(_line_search(problem, iterate, values, shortfall, solver.system, x))
+        x = run_inner(solver, solver.start(on_host(rhs)), settings.progress).solution
+        iterate = on_host(_line_search(problem, iterate, values, shortfall, solver.system, x))
+        if not is_traced(iterate):
+            settings.progress.report(Status(iterate.gap, iterate.n_iter, False))
+        return iterate
 
     def is_done(iterate: Iterate) -> Array:
         return (iterate.n_iter >= max_iter) | ~(iterate.gain > 0)

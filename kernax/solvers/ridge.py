@@ -5,13 +5,12 @@ weights. The intercept is removed by projecting out the direction √w.
 """
 
 import enum
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._runtime.arrays import Array, bucket, count_rows, namespace, on_host, pad, ratio
+from kernax._runtime.arrays import Array, namespace, on_host, pad, ratio
 from kernax._runtime.compiling import compiled, is_traced
 from kernax._runtime.pytree import PyTree
 from kernax.linalg.cg import ConjugateGradients
@@ -21,23 +20,14 @@ from kernax.linalg.low_rank import pivoted_cholesky
 from kernax.matrices.matrix import KernelMatrix, rounding
 from kernax.matrices.products import product
 from kernax.matrices.source import Source
-from kernax.matrices.stored import store, stored_bytes
-from kernax.solvers.driver import Progress, Settings, Solution, run
+from kernax.solvers.driver import Settings, Solution, run
 from kernax.solvers.spread import varying_share
 
-# Up to here, factoring the whole matrix is as quick as iterating.
-DIRECT_ROWS = 2304
-# A factorisation holds about this many matrices at once.
-DIRECT_COPIES = 5
-# LAPACK's eigendecomposition takes minutes beyond this.
-SPECTRAL_ROWS = 9216
-# This keeps predictions within about 3e-4 of y's spread from those of a direct solve.
-DEFAULT_TOL = 1e-5
 MAX_ITER = 2000
 MAX_REFINEMENTS = 6
 
 
-class Method(enum.Enum):
+class Factorization(enum.Enum):
     """What preconditions the iteration. The last two solve the system in one step."""
 
     LOW_RANK = enum.auto()
@@ -57,7 +47,7 @@ class RidgeSystem(PyTree):
     @classmethod
     def of(cls, matrix: KernelMatrix, weights: Array, alpha: Array, fit_intercept: bool) -> "RidgeSystem":
         xp = namespace(weights)
-        scale = pad(xp.sqrt(weights), count_rows(matrix.X))[:, None]
+        scale = pad(xp.sqrt(weights), matrix.height)[:, None]
         return cls(matrix, scale, alpha, scale * fit_intercept / xp.sqrt(xp.maximum(weights.sum(), 1e-30)))
 
     def project(self, V: Array) -> Array:
@@ -79,9 +69,11 @@ class Woodbury(PyTree):
 
 
 @compiled("method", "rank", "many_alphas")
-def precondition(system: RidgeSystem, method: Method, rank: int, many_alphas: bool) -> Inverse | Woodbury:
+def precondition(
+    system: RidgeSystem, method: Factorization, rank: int, many_alphas: bool
+) -> Inverse | Woodbury:
     matrix = system.matrix
-    if method is not Method.LOW_RANK:
+    if method is not Factorization.LOW_RANK:
         return _invert_whole(system, method)
     factor = pivoted_cholesky(matrix, system.scale[:, 0], rank, system.alpha.min() / 2).factor
     factor -= (factor @ system.constant.astype(factor.dtype)) * system.constant.T.astype(factor.dtype)
@@ -92,7 +84,7 @@ def precondition(system: RidgeSystem, method: Method, rank: int, many_alphas: bo
     return Woodbury(factor, shifted_inverse(inner, shift, many_alphas), shift)
 
 
-def _invert_whole(system: RidgeSystem, method: Method) -> Inverse:
+def _invert_whole(system: RidgeSystem, method: Factorization) -> Inverse:
     matrix, index = system.matrix, system.matrix.rows.index
     scale, constant = system.scale[:, 0], system.constant[:, 0]
     # Projecting changes SKS by rank two. Any value along the projected-out direction will do, but not zero.
@@ -103,7 +95,7 @@ def _invert_whole(system: RidgeSystem, method: Method) -> Inverse:
         values = scale[rows, None] * matrix.block(index[rows], index[columns]) * scale[columns]
         return values - constant[rows, None] * change[columns] - change[rows, None] * constant[columns]
 
-    if method is Method.SPECTRAL:
+    if method is Factorization.SPECTRAL:
         return PseudoInverse.of(block(*[jnp.arange(len(index))] * 2), system.alpha)
     return Cholesky.from_blocks(
         lambda rows, columns: block(rows, columns) + system.alpha * (rows[:, None] == columns),
@@ -112,67 +104,28 @@ def _invert_whole(system: RidgeSystem, method: Method) -> Inverse:
     )
 
 
-def low_rank_size(matrix: KernelMatrix, budget: int) -> int:
-    """Building the factor costs rows × rank², and this rank makes that a few dozen products' worth."""
-    length = count_rows(matrix.X)
-    affordable = budget // (4 * length * matrix.dtype.itemsize)
-    return max(min(max(length // 16, 576), 2304, affordable, length // 2) // 36, 1) * 36
-
-
 def solve_ridge(
     source: Source,
+    matrix: KernelMatrix,
     y: Array,
     weights: Array,
     alpha: Array,
+    method: Factorization,
+    rank: int,
     settings: Settings,
-    init: Array | None = None,
+    init: Array | None,
 ) -> Solution:
     """Fit each column of y to a residual of `tol` times its spread. `alpha` has one entry, or one each."""
-    fit_intercept, tol, max_iter, progress = settings
-    best, tol = None, tol or DEFAULT_TOL
-    share = varying_share(y, weights, fit_intercept)
-    for matrix, method, limit in _attempts(source, y.shape[1], len(alpha) > 1):
-        system = RidgeSystem.of(matrix, weights, alpha, fit_intercept)
-        free = source.budget - (stored_bytes(matrix) if matrix.is_stored else 0)
-        preconditioner = precondition(system, method, low_rank_size(matrix, free), len(alpha) > 1)
-        jax.block_until_ready(preconditioner)  # unlike fetching a result, this wait notices Ctrl-C
-        start = pad(0 * y if init is None else init, len(system.scale))
-        limit = min(limit, max_iter or limit)
-        padded = pad(y, len(start))
-        solution = _refine(source, system, preconditioner, padded, start, share, tol, limit, progress)
-        if is_traced(solution):
-            return solution._replace(coef=solution.coef[: len(y)])
-        # A pseudo-inverse gives the least-squares fit, which is the answer even if it leaves a residual.
-        if method is Method.SPECTRAL and solution.n_iter:
-            solution = solution._replace(converged=np.isfinite(solution.gap))
-        if best is None or solution.converged or not solution.gap >= best.gap:
-            best = solution
-        if best.converged or solution.n_iter == max_iter or progress.is_late:
-            break
-    assert best is not None
-    return best._replace(coef=best.coef[: len(y)])
-
-
-def _attempts(
-    source: Source, n_targets: int, many_alphas: bool
-) -> Iterator[tuple[KernelMatrix, Method, int]]:
-    """Ways to solve the system, each with its iteration limit, from the quickest to the surest."""
-    n, traced = source.size, source.is_traced
-    can_factor = DIRECT_COPIES * 8 * bucket(n) ** 2 <= source.budget
-    # An iteration costs about 60 + targets multiply-adds an entry, and a factorisation n / 3.
-    break_even = n // (3 * (30 + n_targets))
-    if not can_factor or (n > DIRECT_ROWS and (break_even > 10 or traced)):
-        limit = 2 * break_even if can_factor and not traced else MAX_ITER
-        for matrix in source.matrices(tol=0.01):
-            yield matrix if traced else store(matrix, int(0.6 * source.budget)), Method.LOW_RANK, limit
-            if can_factor:
-                break
-    if can_factor:
-        matrix = source.matrix(source.widest_dtype)
-        if not many_alphas:
-            yield matrix, Method.CHOLESKY, 10
-        if many_alphas or n <= SPECTRAL_ROWS:
-            yield matrix, Method.SPECTRAL, 1
+    system = RidgeSystem.of(matrix, weights, alpha, settings.fit_intercept)
+    preconditioner = precondition(system, method, rank, len(alpha) > 1)
+    jax.block_until_ready(preconditioner)  # unlike fetching a result, this wait notices Ctrl-C
+    start = pad(0 * y if init is None else init, matrix.height)
+    share = varying_share(y, weights, settings.fit_intercept)
+    solution = _refine(source, system, preconditioner, pad(y, matrix.height), start, share, settings)
+    # A pseudo-inverse gives the least-squares fit, which is the answer even if it leaves a residual.
+    if method is Factorization.SPECTRAL and not is_traced(solution) and solution.n_iter:
+        solution = solution._replace(converged=np.isfinite(solution.gap))
+    return solution._replace(coef=solution.coef[: len(y)])
 
 
 def _refine(
@@ -182,12 +135,11 @@ def _refine(
     y: Array,
     coef: Array,
     share: Array,
-    tol: float,
-    max_iter: int,
-    progress: Progress,
+    settings: Settings,
 ) -> Solution:
     """Iterate on the fast matrix, then correct against a fresh residual from the most precise one."""
     xp, fast = namespace(y, coef, system), system.matrix
+    tol, max_iter, progress = settings.tol, settings.max_iter or MAX_ITER, settings.progress
     precise = fast if fast.dtype == source.widest_dtype else source.matrix(source.widest_dtype)
     reference = share * xp.linalg.norm(system.project(system.scale * y), axis=0)
     fitted = on_host(product(precise, coef)) if source.is_traced or coef.any() else 0 * y
@@ -211,9 +163,23 @@ def _refine(
         else:
             fitted = on_host(product(precise, coef))
         residual, intercept, objective, gap = on_host(_assess(system, y, coef, fitted, reference))
-        if source.is_traced or progress.is_late or gap <= tol or n_iter >= max_iter or not gap < last_gap / 2:
+        if (
+            source.is_traced
+            or progress.must_stop
+            or gap <= tol
+            or n_iter >= max_iter
+            or not gap < last_gap / 2
+        ):
             break
-    return Solution(coef, intercept, objective, gap, n_iter, gap <= tol, False)
+    return Solution(
+        coef,
+        intercept,
+        objective,
+        gap,
+        n_iter,
+        gap <= tol,
+        ~(gap <= tol) & (n_iter < (settings.max_iter or np.inf)),
+    )
 
 
 @compiled()

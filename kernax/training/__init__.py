@@ -1,1 +1,1 @@
-"""From a task to coefficients: the choice of centres, solver, basis and precision."""
+"""A fit, from top to bottom: build a `Task`, `choose` its `Plan`, and `run` that to get a `Fit`."""

@@ -6,11 +6,9 @@ import jax
 import numpy as np
 
 from kernax._runtime.arrays import (
-    FLOAT64,
     Array,
     Rows,
     bucket,
-    cast,
     count_rows,
     namespace,
     on_host,
@@ -21,11 +19,11 @@ from kernax._runtime.checks import require, require_non_negative, require_positi
 from kernax.kernels import Kernel
 from kernax.losses import JointLoss, Loss
 from kernax.matrices.products import check_pair, check_rows
-from kernax.matrices.source import Source, float_dtype
+from kernax.matrices.source import Source
 from kernax.model import Model
-from kernax.solvers.driver import Solution
-from kernax.training.streaming import should_stream
-from kernax.training.task import ClassColumns, Task
+from kernax.training.choose import should_stream
+from kernax.training.repeats import Shuffled
+from kernax.training.task import ClassColumns, Options, Task, WarmStart
 
 
 class Arguments(NamedTuple):
@@ -42,35 +40,25 @@ class Arguments(NamedTuple):
     init: Model | None
     tol: Array | None
 
-    def to_task(self, budget: int, may_stream: bool, is_traced: bool) -> Task:
-        kernel, loss, y, weights, C = on_host((self.kernel, self.loss, self.y, self.sample_weight, self.C))
+    def to_task(self, options: Options, budget: int, is_traced: bool) -> Task:
+        kernel, y, weights, C = on_host((self.kernel, self.y, self.sample_weight, self.C))
         X = check_rows(kernel, "X", self.X)
         centers = None if self.centers is None else check_pair(kernel, X, self.centers)[1]
         n_rows = count_rows(X)
-        y, weights = _check_targets(loss, y, n_rows), _check_weights(weights, n_rows)
+        y, weights = _check_targets(self.loss, y, n_rows), _check_weights(weights, n_rows)
         if np.ndim(C):
             raise ValueError(
                 f"C must be one number, but has shape {np.shape(C)}. To try several, use jax.vmap."
             )
         require_positive("C", C)
-        y = y if isinstance(y, ClassColumns) else y.reshape(n_rows, -1) * 1.0
-        is_streamed = may_stream and not is_traced and np.inf > C and should_stream(X, y.shape, budget)
-        order = _shuffle(self.key, n_rows, is_streamed)
-        y = namespace(y).asarray(y) if is_traced else y
-        y = y[order] if isinstance(y, ClassColumns) else take(y, order)
-        loss, y, weights, C = cast(
-            (loss, y, take(weights, order), C * 1.0), float_dtype(kernel, X) if is_traced else FLOAT64
-        )
-        source = Source(kernel, X, order, budget, is_traced=is_traced, given_centers=centers)
-        return Task(
-            source,
-            loss,
-            y,
-            weights,
-            C,
-            None if centers is None else np.arange(count_rows(centers)),
-            is_streamed,
-        )
+        options = options._replace(tol=None if self.tol is None else float(self.tol))
+        is_streamed = not is_traced and should_stream(X, y.shape, C, options, budget)
+        index = _shuffle(self.key, n_rows, is_streamed)
+        source = Source(kernel, X, index, budget, is_traced=is_traced, given_centers=centers)
+        start = None if self.init is None else WarmStart(on_host(self.init), is_required=True)
+        order = Shuffled(index, take(weights, index))
+        task = Task.of(source, order, self.loss, y, C, options, pool=X if centers is None else centers)
+        return task._replace(is_streamed=is_streamed, warm_start=start)
 
 
 def _check_targets(loss: Loss, y: Array, n_rows: int) -> Array:
@@ -109,22 +97,3 @@ def _shuffle(key: Array | None, n_rows: int, in_runs: bool) -> Array:
         return np.random.default_rng(0).permutation(n_rows)
     bits = on_host(jax.random.bits(key, (bucket(n_rows),), np.uint32))[:n_rows]
     return namespace(bits).argsort(bits, stable=True)
-
-
-def warm_start(init: Model | None, task: Task) -> Solution | None:
-    if init is None:
-        return None
-    init = on_host(init)
-    coef = init.coef.reshape(len(init.coef), -1)
-    n_centers = task.source.size if task.centers is None else len(task.centers)
-    if coef.shape[1] != task.y.shape[1] or not (task.is_linear or len(coef) == n_centers):
-        raise ValueError(
-            f"init has {len(coef)} centres and {coef.shape[1]} target(s), "
-            f"but this fit has {n_centers} and {task.y.shape[1]}."
-        )
-    if task.is_linear:
-        coef = init.centers.T @ coef
-    elif task.centers is None:
-        coef = take(coef, task.source.index)
-    coef, intercept = cast((coef, init.intercept.reshape(-1)), task.weights.dtype)
-    return Solution.guess(coef, intercept, coef if task.centers is None and not task.is_linear else None)

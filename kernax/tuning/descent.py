@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 from kernax._runtime.arrays import on_host
-from kernax.solvers.driver import Progress, Status
+from kernax._runtime.progress import Progress, Status
 from kernax.tuning.settings import Point, Space
 from kernax.tuning.validation import Fold
 
@@ -29,12 +29,14 @@ def descend(
     optimizer = optax.adam(optax.linear_schedule(rate, rate / 5, max(n_steps, 1)), b1=0.6, b2=0.9)
     state, update = optimizer.init(point), jax.jit(optimizer.update)
     n_rows = sum(np.count_nonzero(fold.held_out.weights) for fold in folds)
-    for _ in range(n_steps):
+    progress.begin_stage("tuning a gamma for each feature" if per_feature else "tuning one gamma", None)
+    for step in range(n_steps):
         number = len(history) % len(folds)
         value, gradient = folds[number].gradient(point)
         loss, stage = value / folds[number].held_out.weights.sum(), "per feature" if per_feature else "shared"
         history.append({"stage": stage, "split": number, "loss": loss, "params": space.parameters(point)})
-        progress.report(Status(loss, len(history), False), "loss")
+        progress.display.note(f"held-out loss {loss:.4g}")
+        progress.report(Status(np.inf, step + 1, False), (step + 1) / n_steps)
         # The loss's logarithm has no units, and weighs against the prior as a likelihood does.
         gradient = jax.tree.map(
             lambda leaf, value=value: np.nan_to_num(leaf / (value or 1), posinf=0, neginf=0), gradient

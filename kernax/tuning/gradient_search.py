@@ -1,5 +1,6 @@
 """Tuning by gradient descent on a validation loss."""
 
+import dataclasses
 import functools
 import itertools
 from typing import Any, ClassVar, Self
@@ -9,20 +10,20 @@ from sklearn import model_selection
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_random_state, get_tags, indexable
-from sklearn.utils._param_validation import HasMethods, StrOptions
 from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from kernax._runtime.checks import muted
 from kernax._runtime.hardware import choose_hardware, using
+from kernax._runtime.progress import Progress
+from kernax.estimators._sklearn import HasMethods, StrOptions
 from kernax.estimators.frames import in_feature_order
 from kernax.estimators.kernel_ridge import KernelRidge
-from kernax.estimators.protocol import COUNT
+from kernax.estimators.parameters import COUNT, parameter, with_parameters
 from kernax.estimators.sample import Sample
 from kernax.estimators.svc import SVC
 from kernax.estimators.targets import read_labels, read_values
-from kernax.solvers.driver import Progress
 from kernax.tuning import descent
 from kernax.tuning.rows import SearchRows, is_routing, last_step
 from kernax.tuning.settings import Point, Space
@@ -42,6 +43,7 @@ def _delegated(name: str) -> Any:
     return available_if(lambda search: getattr(search.estimator, name))(method)
 
 
+@with_parameters
 class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
     """Tune C or alpha, ε, γ and the weights of a kernel sum, with no grid and no step size to choose.
 
@@ -73,33 +75,14 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
     (True, 1.0)
     """
 
-    _parameter_constraints: ClassVar[dict[str, list]] = {
-        "estimator": [HasMethods(["fit"])],
-        "cv": ["cv_object"],
-        "per_feature": [StrOptions({"auto"}), "boolean"],
-        "max_iter": [COUNT],
-        "verbose": ["verbose", None],
-        "random_state": ["random_state"],
-    }
+    estimator: Any = parameter(HasMethods(["fit"]), default=dataclasses.MISSING, kw_only=False)
+    cv: Any = parameter("cv_object", default=None)
+    per_feature: bool | str = parameter(StrOptions({"auto"}), "boolean", default="auto")
+    max_iter: int = parameter(COUNT, default=32)
+    verbose: bool | None = parameter("verbose", None, default=None)
+    random_state: Any = parameter("random_state", default=0)
 
     __metadata_request__fit: ClassVar[dict] = {"groups": True, "sample_weight": UNUSED}
-
-    def __init__(
-        self,
-        estimator: Any,
-        *,
-        cv: Any = None,
-        per_feature: bool | str = "auto",
-        max_iter: int = 32,
-        verbose: bool | None = None,
-        random_state: Any = 0,
-    ) -> None:
-        self.estimator = estimator
-        self.cv = cv
-        self.per_feature = per_feature
-        self.max_iter = max_iter
-        self.verbose = verbose
-        self.random_state = random_state
 
     def __sklearn_tags__(self) -> Tags:
         return get_tags(self.estimator)

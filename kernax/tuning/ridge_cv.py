@@ -1,6 +1,6 @@
 """Kernel ridge with an alpha for each target, chosen from one eigendecomposition for each fold."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -8,25 +8,25 @@ from sklearn.utils import indexable
 
 from kernax._runtime.arrays import FLOAT64, on_host, take
 from kernax._runtime.checks import require
-from kernax._runtime.hardware import DeviceChoice
-from kernax._runtime.machine import require_memory
-from kernax.estimators.base import KernelEstimator
-from kernax.estimators.frames import as_attribute
-from kernax.estimators.kernel_ridge import KernelRidge
+from kernax._runtime.progress import Status
+from kernax.estimators.kernel_ridge import RidgeEstimator
+from kernax.estimators.parameters import parameter, with_parameters
 from kernax.estimators.targets import read_values
+from kernax.losses import Squared
 from kernax.matrices.products import whole_block
-from kernax.matrices.source import Source
-from kernax.solvers.driver import Settings, Status
-from kernax.solvers.linear_ridge import Features, ridge_features, solve_linear_ridge
+from kernax.solvers.driver import Solution
+from kernax.solvers.linear_ridge import narrowed
 from kernax.solvers.spectrum import LinearSpectrum, Spectrum
-from kernax.solvers.spread import robust_spread
+from kernax.training.choose import plan_cross_validation
+from kernax.training.plan import BasisKind, Plan
+from kernax.training.result import Fit
+from kernax.training.run import solve
+from kernax.training.task import Options, Task
 from kernax.tuning.splits import make_splits
 
-# The matrix, its eigenvectors, LAPACK's workspace and a fold's blocks.
-COPIES = 7
 
-
-class KernelRidgeCV(KernelRidge):
+@with_parameters
+class KernelRidgeCV(RidgeEstimator):
     """`KernelRidge` with each target's alpha chosen by its mean squared error in cross-validation.
 
     It holds the Gram matrix whole, and takes time as rows³ and as rows² × targets × alphas.
@@ -48,42 +48,13 @@ class KernelRidgeCV(KernelRidge):
     [0.001, 1000.0]
     """
 
-    _parameter_constraints: ClassVar[dict[str, list]] = {
-        **KernelEstimator._parameter_constraints,
-        **{
-            name: KernelRidge._parameter_constraints[name]
-            for name in ("gamma", "kernel_params", "fit_intercept")
-        },
-        "alphas": ["array-like"],
-        "cv": ["cv_object"],
-        "alpha_per_target": ["boolean"],
-    }
-    alphas: Any
-    cv: Any
-    alpha_per_target: bool
-    max_time, checkpoint = None, None
+    alphas: Any = parameter("array-like", default=(0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0), kw_only=False)
+    cv: Any = parameter("cv_object", default=None)
+    alpha_per_target: bool = parameter("boolean", default=True)
 
-    def __init__(
-        self,
-        alphas: Any = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0),
-        *,
-        kernel: Any = "linear",
-        gamma: Any = None,
-        degree: float = 3,
-        coef0: float = 1,
-        kernel_params: dict | None = None,
-        fit_intercept: bool = False,
-        cv: Any = None,
-        alpha_per_target: bool = True,
-        memory_budget: float | str | None = None,
-        verbose: bool | None = None,
-        device: DeviceChoice = None,
-    ) -> None:
-        self._store_parameters(locals())
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, **params: Any) -> Self:
         """Choose the alphas, and fit all the rows with them."""
-        with self._fitting(X) as progress:
+        with self._fitting(X, y, sample_weight, params) as progress:
             X, y = self._read(X, reset=True), read_values(y)
             weights = self._read_weights(sample_weight, X, y)
             alphas = np.ravel(np.asarray(self.alphas, float))
@@ -96,12 +67,13 @@ class KernelRidgeCV(KernelRidge):
             targets, n_rows = y.reshape(len(y), -1), len(y)
             # Rows are held out one by one, so repeats must not be merged.
             source, distinct = self._prepare(X, np.arange(n_rows), weights)
-            job = f"Cross-validating ridge on {n_rows:,} rows"
-            require_memory(
-                8 * COPIES * source.size**2, source.budget, job, "use GradientSearchCV(KernelRidge())"
+            task = Task.of(
+                source, distinct, Squared(), y, 1 / alphas, Options(fit_intercept=self.fit_intercept), X
             )
-            index, rows, features = distinct.index, distinct.group, ridge_features(source)
-            whole = _decompose(source, features, distinct.weights, self.fit_intercept)
+            plan = plan_cross_validation(task)
+            progress.display.announce(plan)
+            progress.begin_stage(plan.title, None)
+            index, rows, whole = distinct.index, distinct.group, _decompose(task, plan)
             if self.cv is None and groups is None:
                 errors = whole.left_out_errors(targets, index, alphas)
             else:
@@ -110,34 +82,27 @@ class KernelRidgeCV(KernelRidge):
                 for number, split in enumerate(splits):
                     train, held_out = (rows[part][rows[part] >= 0] for part in split)
                     errors += whole.fold_errors(targets, index, train, held_out, alphas) / len(splits)
-                    progress.report(
-                        Status(errors.min(0).mean() * len(splits) / (number + 1), number + 1, False), "error"
-                    )
+                    progress.report(Status(np.inf, number + 1, False), (number + 1) / len(splits))
+            progress.end_stage()
             chosen = _best_alphas(alphas, errors, self.alpha_per_target)
-            if features:
-                settings = Settings(self.fit_intercept, None, None, progress)
-                solution, coef = solve_linear_ridge(
-                    features, targets[index], distinct.weights, chosen, settings
-                )
-                intercept = solution.intercept
-                self._keep_weight_vectors(solution.coef, source.budget)
+            if plan.basis == BasisKind.FEATURES:
+                self._keep(solve(task._replace(C=1 / chosen), plan, None, progress))
             else:
                 coef, intercept = whole.solve(targets, index, chosen)
-                self._keep_expansion(source, X, index, coef, robust_spread(targets[index], distinct.weights))
-            self.X_fit_, self.dual_coef_ = as_attribute(X), distinct.spread(coef).reshape(y.shape)
-            self.intercept_, self.alpha_ = (part.reshape(y.shape[1:])[()] for part in (intercept, chosen))
+                self._keep(Fit(task, plan, Solution(coef, intercept, np.nan, np.nan, 1, True, False, coef)))
+            self.alpha_ = chosen.reshape(y.shape[1:])[()]
             self.cv_errors_ = errors.reshape(len(alphas), *y.shape[1:])
-            self.converged_ = True
         return self
 
 
-def _decompose(
-    source: Source, features: Features | None, weights: np.ndarray, fit_intercept: bool
-) -> Spectrum:
+def _decompose(task: Task, plan: Plan) -> Spectrum:
+    source, weights, fit_intercept = task.source, task.weights, task.options.fit_intercept
     every = np.arange(source.size)
-    if features:
-        table = on_host(take(features.source.rows, features.source.index)).astype(float)
-        return LinearSpectrum(table, every, weights, fit_intercept)
+    if plan.basis == BasisKind.FEATURES:
+        features, _ = narrowed(source)
+        return LinearSpectrum(
+            on_host(take(features.rows, features.index)).astype(float), every, weights, fit_intercept
+        )
     table = np.asarray(jax.block_until_ready(whole_block(source.matrix(FLOAT64))))
     return Spectrum(table[: source.size, : source.size], every, weights, fit_intercept)
 

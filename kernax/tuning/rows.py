@@ -6,11 +6,11 @@ import numpy as np
 from sklearn import get_config
 from sklearn.base import clone, is_classifier
 from sklearn.pipeline import Pipeline
-from sklearn.utils import _safe_indexing, check_array
+from sklearn.utils import check_array
 from sklearn.utils.metadata_routing import process_routing
-from sklearn.utils.validation import _check_method_params, _check_sample_weight
 
 from kernax._runtime.machine import budget_in_bytes, require_memory
+from kernax.estimators._sklearn import check_method_params, check_sample_weight, safe_indexing
 from kernax.estimators.frames import feature_labels
 from kernax.estimators.sample import Sample
 from kernax.estimators.targets import encode_labels
@@ -50,7 +50,7 @@ class SearchRows:
         else:
             self._metadata = dict(metadata)
             weights = self._metadata.pop(f"{prefix}sample_weight", None)
-        self.weights = _check_sample_weight(weights, y, dtype=np.float64, ensure_non_negative=True)
+        self.weights = check_sample_weight(weights, y, dtype=np.float64, ensure_non_negative=True)
         self.targets, self.costs = y, self.weights
         if is_classifier(self.last):
             _, self.targets, _, factors = encode_labels(y, self.weights, self.last.class_weight)
@@ -58,7 +58,7 @@ class SearchRows:
 
     def batches(self, train: np.ndarray, *others: np.ndarray) -> list[Sample]:
         """The rows at each of these positions. The earlier steps learn only from those in `train`."""
-        parts = [_safe_indexing(self.X, index) for index in (train, *others)]
+        parts = [safe_indexing(self.X, index) for index in (train, *others)]
         if self._steps is not None:
             steps, first = self._fit_steps(train)
             parts = [first, *map(steps.transform, parts[1:])]
@@ -86,8 +86,8 @@ class SearchRows:
 
     def _fit_steps(self, train: np.ndarray) -> tuple[Pipeline, Any]:
         if train.tobytes() not in self._fitted:
-            steps, metadata = clone(self._steps), _check_method_params(self.X, self._metadata, train)
-            transformed = steps.fit_transform(_safe_indexing(self.X, train), self.y[train], **metadata)
+            steps, metadata = clone(self._steps), check_method_params(self.X, self._metadata, train)
+            transformed = steps.fit_transform(safe_indexing(self.X, train), self.y[train], **metadata)
             self._fitted[train.tobytes()] = steps, transformed
         return self._fitted[train.tobytes()]
 

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from kernax._runtime.arrays import Array, on_host
+from kernax._runtime.hardware import Hardware
 from kernax.estimators.classifier import KernelClassifier
 from kernax.estimators.kernel_ridge import KernelRidge
 from kernax.estimators.named_kernels import named_kernel
@@ -23,8 +24,8 @@ from kernax.training.task import class_targets
 # Held-out losses are far noisier than a fit that stops here.
 TRIAL_TOL = 1e-2
 MOST_C, MOST_RIDGE_C = 300.0, 1e6
-# With n_centers="auto", trials use every row up to here, and a fixed number of centres beyond.
-EXACT_ROWS, TUNING_CENTERS = 32768, 2048
+# With n_centers="auto", trials use every row wherever a differentiated fit is exact, and else this many.
+TUNING_CENTERS = 2048
 
 Point = dict[str, Any]
 """log C, log ε, and for each of the kernel's numbers by its path, a shared logarithm and offsets from it."""
@@ -75,7 +76,8 @@ class Space(NamedTuple):
         else:
             loss = Hinge() if n_classes else Squared()
         n_centers, centers = getattr(estimator, "n_centers", "all"), getattr(estimator, "centers", None)
-        is_whole = centers is None and (n_centers == "all" or (n_centers == "auto" and len(y) <= EXACT_ROWS))
+        is_few = len(y) <= Hardware.current().sizes.differentiated_rows
+        is_whole = centers is None and (n_centers == "all" or (n_centers == "auto" and is_few))
         options = {
             "solver": "exact" if is_whole else getattr(estimator, "solver", "exact"),
             "n_centers": "all" if is_whole else TUNING_CENTERS if n_centers == "auto" else n_centers,

@@ -13,6 +13,7 @@ from sklearn.metrics import r2_score
 from kernax._runtime.arrays import Array, bucket, on_host, pad
 from kernax._runtime.compiling import compiled
 from kernax._runtime.machine import budget_in_bytes, require_memory
+from kernax.estimators.pairs import sign_for
 from kernax.estimators.sample import Sample
 from kernax.estimators.svc import SVC
 from kernax.fitting import fit
@@ -129,7 +130,9 @@ class PairwiseFold(Fold):
             self._pairs, estimator.decision_function(X).reshape(len(y), -1).T, strict=True
         ):
             if len(rows := np.flatnonzero(np.isin(y, pair) & (weights > 0))):
-                signs = np.where(y[rows] == pair[len(self._pairs) == 1], 1.0, -1.0)
+                signs = np.where(
+                    y[rows] == (pair[1] if sign_for(len(estimator.classes_)) < 0 else pair[0]), 1.0, -1.0
+                )
                 total[rows] += (found := self._measure(signs, scores[rows], weights[rows]))
                 self.space.confusion[pair] = found.sum()
         return total

@@ -9,10 +9,10 @@ from cards import build, trace_for
 from dry_run import posing_as
 from samples import PRODUCTS, kernel_of, working_set
 
+from kernax._runtime.sizes import GPU
 from kernax.fused.matvec import MOST_FEATURES, fused_matvec
 from kernax.fused.tiling import BROADEST
 from kernax.solvers.dual.smo import smo
-from kernax.solvers.dual.working_set import GPU_SET_SIZE
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +36,6 @@ def test_product(name, n_features, n_vectors, card):
 
 @pytest.mark.parametrize(("form", "dtype"), [("svc", np.float32), ("nu", np.float64)])
 def test_smo(form, dtype, card):
-    problem, n_groups = working_set(form, GPU_SET_SIZE, dtype)
+    problem, n_groups = working_set(form, GPU.working_set, dtype)
     loop = functools.partial(smo, n_groups=n_groups, is_fused=True)
     assert build(card, trace_for(card, loop, *problem, np.float64(0), np.int32(0))).spills == [0]

@@ -4,25 +4,28 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._runtime.arrays import Array, namespace
+from kernax._runtime.arrays import Array, namespace, take
+from kernax._runtime.compiling import compiled
+from kernax._runtime.progress import Status
 from kernax._runtime.pytree import PyTree
 from kernax.matrices.lanes import select
-from kernax.solvers.driver import Status
+from kernax.matrices.matrix import Selection
 from kernax.solvers.dual.decomposition import Decomposition, DualState
-from kernax.solvers.dual.problem import multipliers
+from kernax.solvers.dual.problem import Extremes, multipliers
 
 SETS_PER_STEP = 16
-# A step has fewer sets if they could take over this many multiply-adds, about a second on two cores.
-WORK_PER_STEP = 2e11
+# A problem that is cut short gets its intercept from this many variables.
+WIND_UP_VARIABLES = 1152
 
 
 class Outcome(NamedTuple):
     coef: Array
     residual: Array
-    """y − K·coef − ridge·coef, computed afresh."""
+    """y − K·coef − ridge·coef, computed afresh. If the solver was stopped, most of it may be NaN."""
     multipliers: Array
     """One for each group."""
     gap: Array
@@ -57,11 +60,7 @@ class Batch(PyTree):
         stack = self.problems
         # The kernel's formula costs about as much as 50 features.
         work = stack.variables.y.shape[-1] * stack.set_size * (stack.matrix.row_length + 50)
-        return (
-            SETS_PER_STEP
-            if stack.matrix.hardware.is_gpu
-            else int(np.clip(WORK_PER_STEP / work, 2, SETS_PER_STEP))
-        )
+        return int(np.clip(stack.matrix.hardware.sizes.work_per_step / work, 2, SETS_PER_STEP))
 
     def problem(self, number: Array) -> Decomposition:
         stack = self.problems
@@ -80,9 +79,18 @@ class Batch(PyTree):
             np.int32(0), np.True_, inner, cache, outcome, Status(numbers[0], numbers[0], np.False_)
         )
 
-    def hurried(self) -> "Batch":
-        """Each problem still gets its check, which gives it an intercept and a gap."""
-        return self.replace(problems=self.problems.replace(max_iter=np.int32(0)))
+    @compiled()
+    def wound_up(self, outcome: Outcome, n_done: Array) -> Outcome:
+        """The outcome of a batch that was stopped. A full check could take longer than the fit was given."""
+
+        def finish(number: Array, own: Outcome) -> Outcome:
+            own = own._replace(gap=jnp.where((number > n_done) | (own.n_iter == 0), jnp.inf, own.gap))
+            return _spot_check(self.problem(number), own)
+
+        def visit(pair: tuple[Array, Outcome]) -> Outcome:
+            return lax.cond(pair[0] < n_done, lambda _, own: own, finish, *pair)
+
+        return lax.map(visit, (jnp.arange(len(outcome.coef)), outcome))
 
     def step(self, state: BatchState) -> BatchState:
         problem = self.problem(state.current)
@@ -104,6 +112,33 @@ class Batch(PyTree):
         return BatchState(current, done, inner, cache, outcome, status)
 
 
+def _spot_check(problem: Decomposition, outcome: Outcome) -> Outcome:
+    """Fresh residuals on the first variables and on some free ones, and NaN on the others."""
+    variables, coef, length = problem.variables, outcome.coef, len(outcome.coef)
+    positions, is_free = jnp.arange(length), variables.is_free(coef)
+    n_free = jnp.where(problem.size > WIND_UP_VARIABLES, WIND_UP_VARIABLES // 2, 0)
+    is_wanted = (positions < WIND_UP_VARIABLES - n_free) | (is_free & (jnp.cumsum(is_free) <= n_free))
+    sample = Selection.where(is_wanted & (positions < problem.size), min(length, WIND_UP_VARIABLES))
+    own, own_coef = take((variables, coef), sample.index)
+    in_use = Selection.where((coef != 0) & (variables.row >= 0), length)
+    rows, columns = (
+        Selection(jnp.maximum(variables.row[part.index], 0), part.size) for part in (sample, in_use)
+    )
+    values = problem.matrix.product(coef[in_use.index, None], rows, columns)[:, 0]
+    residual = own.y - values * (own.row >= 0) - own.ridge * own_coef
+    own = own._replace(
+        lower=jnp.where(sample.mask, own.lower, own_coef), upper=jnp.where(sample.mask, own.upper, own_coef)
+    )
+    gains, losses = residual + own.rise(own_coef), residual + own.fall(own_coef)
+    gap = Extremes.of(gains, losses, own.group, problem.n_groups).gap
+    return outcome._replace(
+        residual=jnp.full_like(coef, jnp.nan).at[jnp.where(sample.mask, sample.index, length)].set(residual),
+        multipliers=multipliers(own, own_coef, residual, problem.n_groups),
+        gap=jnp.where(sample.size == problem.size, gap, jnp.maximum(gap, outcome.gap)),
+        noise=problem.noise(coef),
+    )
+
+
 class LanesState(NamedTuple):
     lanes: BatchState
     status: Status
@@ -123,9 +158,6 @@ class SideBySide(PyTree):
             jax.tree.map(lambda *parts: namespace(parts).stack(parts), *trees) for trees in (owns, states)
         )
         return cls(batches[0], own), LanesState(lanes, states[0].status)
-
-    def hurried(self) -> "SideBySide":
-        return self.replace(shared=self.shared.hurried())
 
     def step(self, state: LanesState) -> LanesState:
         def advance(own: Any, lane: BatchState) -> BatchState:

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax._runtime.arrays import Array, count_rows, namespace, take
+from kernax._runtime.arrays import Array, namespace, take
+from kernax._runtime.progress import Status
 from kernax._runtime.pytree import PyTree, static
 from kernax.matrices.lanes import in_any_lane, select
 from kernax.matrices.matrix import KernelMatrix, Selection, rounding
-from kernax.solvers.driver import Status
 from kernax.solvers.dual.problem import Extremes, Variables, has_no_margin, of_group
 from kernax.solvers.dual.smo import lane_argmax
 from kernax.solvers.dual.working_set import solve_working_set
@@ -119,7 +119,7 @@ class Decomposition(PyTree):
 
     def _product(self, cache: Any, V: Array, among: Array, columns: Selection) -> tuple[Array, Any]:
         """K[:, columns]·V for the variables `among`, and zero for the others."""
-        own_rows, n_rows = jnp.maximum(self.variables.row, 0), count_rows(self.matrix.X)
+        own_rows, n_rows = jnp.maximum(self.variables.row, 0), self.matrix.height
         wanted = Selection.where(among, len(among))
         rows = Selection(own_rows[wanted.index], wanted.size)
         if len(among) <= n_rows:

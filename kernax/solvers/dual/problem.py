@@ -43,6 +43,11 @@ class Problem(NamedTuple):
     has_slack: bool = False
     """Whether some variable has a row of zeros."""
 
+    def part(self, run: slice) -> "Problem":
+        """The problem on some of the variables, which have no bearing on the others."""
+        fields = (field[run] if isinstance(field, np.ndarray) else field for field in self.variables)
+        return Problem(Variables(*fields), self.start[run], self.tol, self.n_groups)
+
     def starting_at(self, coef: Array) -> "Problem":
         """This problem from an earlier answer to it, unless that overflowed."""
         return self._replace(start=coef) if np.isfinite(coef).all() else self

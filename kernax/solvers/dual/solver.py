@@ -1,159 +1,190 @@
 """The way in: from a list of problems to batches, in the precision that they need."""
 
 import functools
+import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from kernax._runtime.arrays import Array, bucket, namespace, on_host, pad, take
-from kernax.matrices.cache import NoCache, prepare_for_reuse
+from kernax._runtime.progress import Progress, Status
+from kernax._runtime.sizes import CPU
+from kernax.matrices.cache import NoCache, empty_cache
 from kernax.matrices.host import HostKernel
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.source import BYTES_PER_ROW, Source
-from kernax.solvers.driver import Progress, in_parallel, run
-from kernax.solvers.dual.batch import SETS_PER_STEP, Batch, Outcome, SideBySide
+from kernax.solvers.driver import in_parallel, in_rising_precision, run
+from kernax.solvers.dual.batch import Batch, BatchState, Outcome, SideBySide
 from kernax.solvers.dual.decomposition import SHRINK_MARGIN, Decomposition
 from kernax.solvers.dual.problem import Problem, Variables
-from kernax.solvers.dual.working_set import GPU_SET_SIZE
 
-# A problem up to this long is a single working set.
-WHOLE = 1728
-# Half this needs more passes over the rows, and twice this has a block too big for the cache.
-SET_SIZE = 1152
-# Twice the multiprocessors of an H100.
-GPU_LANES = 264
-# Problems up to this long spend much of their time in SMO, which uses one core, so they run side by side.
-SHARED_CORES = 18432
-# Fewer variables than this are solved in the time that it takes to start a thread.
-VARIABLES_PER_THREAD = 1728
-# Most small problems end within this many steps, and so in one call.
 FIRST_STEPS = 4
+MANY_PROBLEMS = 10
 # The limit on SMO's steps, which only ends hopeless fits. A small problem counts as 1,000 rows more.
 STEPS_PER_ROW = 20_000
 
 
-class Options(NamedTuple):
+class DualSettings(NamedTuple):
     progress: Progress
-    max_iter: int | None = None
+    max_iter: int | None
     """For each problem."""
-    cache_bytes: float = np.inf
-    shrinking: bool = True
-    hard_margin: bool = False
+    cache_bytes: int
+    shrinking: bool
+    hard_margin: bool
 
 
 class DualSolver:
     """Solves lists of problems on one source. Its matrix and cache last from one list to the next."""
 
-    def __init__(self, source: Source, tol: float, options: Options) -> None:
-        self.source, self.options = source, options
-        self._matrices = source.matrices(max(tol, 1e-3))
-        self._matrix: KernelMatrix = next(self._matrices)
+    def __init__(self, source: Source, matrices: Iterator[KernelMatrix], settings: DualSettings) -> None:
+        self.source, self.settings = source, settings
+        self._matrix, self._finer_matrices = next(matrices), matrices
         self._cache: Any = None
 
     def solve(self, problems: Sequence[Problem], steps_per_row: int = STEPS_PER_ROW) -> list[Outcome]:
         """Each problem's outcome, going on in float64 with those for which float32 is too coarse."""
-        outcomes = self._solve_all(problems, steps_per_row)
-        if self.source.is_traced:
-            return outcomes
-        coarse = [i for i, (p, o) in enumerate(zip(problems, outcomes, strict=True)) if _is_coarse(p, o)]
-        if coarse and not self.options.progress.is_late and (finer := next(self._matrices, None)):
-            self._matrix, self._cache = finer, None
-            again = [problems[i].starting_at(outcomes[i].coef) for i in coarse]
-            for i, outcome in zip(coarse, self._solve_all(again, steps_per_row), strict=True):
-                outcomes[i] = outcome._replace(n_iter=outcome.n_iter + outcomes[i].n_iter)
+        longest = max(len(problem.start) for problem in problems)
+        max_iter = self.settings.max_iter
+        max_iter = steps_per_row * (1000 + longest) if max_iter is None else max_iter
+
+        def find_coarse(outcomes: list[Outcome]) -> list[bool]:
+            return list(map(_is_coarse, problems, outcomes))
+
+        def attempt(matrix: KernelMatrix, last: list[Outcome] | None) -> list[Outcome]:
+            if last is None:
+                return self._solve_in_turns(problems, max_iter)
+            self._matrix, self._cache = matrix, None
+            return go_on(problems, last, find_coarse(last), lambda some: self._solve_all(some, max_iter))
+
+        matrices = itertools.chain([self._matrix], self._finer_matrices)
+        return in_rising_precision(matrices, attempt, find_coarse, self.settings.progress)
+
+    def _solve_in_turns(self, problems: Sequence[Problem], max_iter: int) -> list[Outcome]:
+        """Against a deadline, large problems take ever longer turns, so that none is left untouched."""
+        progress, sizes = self.settings.progress, self._matrix.hardware.sizes
+        n_large = sum(len(problem.start) > sizes.whole_problem for problem in problems)
+        turn = min(sizes.working_set // 4, max_iter) if progress.is_timed and n_large > 1 else max_iter
+        outcomes, n_taken = self._solve_all(problems, turn), turn
+        while n_taken < max_iter and not progress.must_stop:
+            if not any(o.n_iter >= turn and o.gap > p.tol for p, o in zip(problems, outcomes, strict=True)):
+                break
+            turn = min(4 * turn, max_iter - n_taken)
+            # Those that are done go along too, since another number of problems would compile afresh.
+            everyone, solve = [True] * len(problems), functools.partial(self._solve_all, max_iter=turn)
+            outcomes, n_taken = go_on(problems, outcomes, everyone, solve), n_taken + turn
         return outcomes
 
-    def _solve_all(self, problems: Sequence[Problem], steps_per_row: int) -> list[Outcome]:
-        sizes = np.array([len(problem.start) for problem in problems])
+    def _solve_all(self, problems: Sequence[Problem], max_iter: int) -> list[Outcome]:
         if self._cache is None:
-            # A cache would be part of the state, and is far too large to save.
-            may_cache = not (self.source.is_traced or self.options.progress.checkpoint)
-            # The rows are copied as they are gathered, and again, in float64, into the model.
-            copies = 3 * sum(leaf.nbytes for leaf in jax.tree.leaves(self._matrix.X)) if may_cache else 0
-            room = may_cache * min(self.options.cache_bytes, max(self.source.budget / 2 - copies, 0))
-            self._matrix, self._cache = prepare_for_reuse(self._matrix, room, sizes)
-        # Each length compiles a program, so only far smaller problems get one of their own.
-        levels = (np.log(sizes.max() / np.maximum(sizes, min(int(sizes.max()), 288))) / np.log(4)).astype(int)
+            room = 0 if self._matrix.is_stored else self.settings.cache_bytes
+            self._cache = empty_cache(self._matrix, room, len(problems)) if room else NoCache()
+        # Each length compiles a program, so only problems a quarter as long get one of their own.
+        sizes = np.array([len(problem.start) for problem in problems])
+        levels = np.log2(sizes.max() / np.maximum(sizes, min(int(sizes.max()), 288))) // 2
         outcomes: dict[int, Outcome] = {}
         for level in np.unique(levels):
             members = np.flatnonzero(levels == level).tolist()
-            found = self._solve_alike([problems[i] for i in members], steps_per_row)
-            outcomes |= zip(members, found, strict=True)
+            outcomes |= zip(members, self._solve_alike([problems[i] for i in members], max_iter), strict=True)
         return [outcomes[i] for i in range(len(problems))]
 
-    def _solve_alike(self, problems: Sequence[Problem], steps_per_row: int) -> list[Outcome]:
-        sizes, options = [len(problem.start) for problem in problems], self.options
-        length, count = bucket(max(sizes)), len(problems)
-        if count > 10 and max(sizes) <= WHOLE:  # many problems repay a closer fit
-            step = 288 if max(sizes) > 288 else 96 if count < 300 else 32
-            length = -(-max(sizes) // step) * step
+    def _solve_alike(self, problems: Sequence[Problem], max_iter: int) -> list[Outcome]:
+        lengths, sizes = [len(problem.start) for problem in problems], self._matrix.hardware.sizes
+        length = _padded_length(max(lengths), len(problems))
         variables, start = _stack(problems, length)
-        dtype, xp = start.dtype, namespace([problem.tol for problem in problems])
-        max_iter = steps_per_row * (1000 + max(sizes)) if options.max_iter is None else options.max_iter
-        whole, set_size = (GPU_SET_SIZE, GPU_SET_SIZE) if self._matrix.hardware.is_gpu else (WHOLE, SET_SIZE)
-        n_lanes = self._count_lanes(count, length)
+        n_lanes = self._count_lanes(len(problems), length)
+        tols = [problem.tol for problem in problems]
         stack = Decomposition(
             matrix=self._matrix.within(self.source.budget // n_lanes),
             variables=variables,
-            size=np.array(sizes, np.int32),
-            tol=xp.array([problem.tol for problem in problems], dtype),
+            size=np.array(lengths, np.int32),
+            tol=namespace(tols).array(tols, start.dtype),
             max_iter=np.int32(min(max_iter, 2e9)),
-            shrink_margin=SHRINK_MARGIN if options.shrinking else 1e30,
+            shrink_margin=SHRINK_MARGIN if self.settings.shrinking else 1e30,
             # Polishing a few tiny problems is free, and makes them independent of the order of their rows.
-            aim=1e-6 if length <= 144 and count <= 10 else 0.9,
+            aim=1e-6 if length <= 144 and len(problems) <= MANY_PROBLEMS else 0.9,
             n_groups=problems[0].n_groups,
-            set_size=length if length <= whole else set_size,
-            hard_margin=options.hard_margin,
+            set_size=length if length <= sizes.whole_problem else sizes.working_set,
+            hard_margin=self.settings.hard_margin,
             has_slack=problems[0].has_slack,
         )
         lanes = self._run([_lane(stack, start, lane, n_lanes) for lane in range(n_lanes)])
         rows = [list(zip(*lane, strict=True)) for lane in lanes]
         outcomes = []
-        for number, size in enumerate(sizes):
+        for number, size in enumerate(lengths):
             coef, residual, *rest = rows[number % n_lanes][number // n_lanes]
             outcomes.append(Outcome(coef[:size], residual[:size], *rest))
         return outcomes
 
     def _count_lanes(self, count: int, length: int) -> int:
         """How many problems to work on at once."""
-        hardware = self._matrix.hardware
-        if self.source.is_traced or len(hardware.devices) > 1:
+        matrix, sizes = self._matrix, self._matrix.hardware.sizes
+        if self.source.is_traced or len(matrix.hardware.devices) > 1:
             return 1
-        if hardware.is_gpu:  # a lane holds a few copies of its block, its vectors and its own rows
-            block_bytes = min(length, GPU_SET_SIZE) ** 2 * self._matrix.dtype.itemsize
-            lane_bytes = 4 * block_bytes + length * (2 * BYTES_PER_ROW + 16 * self._matrix.row_length)
-            most = max(min(GPU_LANES, self.source.budget // 3 // lane_bytes), 1)
+        if sizes.lanes:  # a lane holds a few copies of its block, its vectors and its own rows
+            block_bytes = min(length, sizes.working_set) ** 2 * matrix.dtype.itemsize
+            lane_bytes = 4 * block_bytes + length * (2 * BYTES_PER_ROW + 16 * matrix.row_length)
+            most = max(min(sizes.lanes, self.source.budget // 3 // lane_bytes), 1)
             return math.ceil(count / math.ceil(count / most))  # the fewest that need no more turns
-        if self.options.progress.checkpoint:  # it counts on the runs coming in order
+        if self.settings.progress.checkpoint:  # it counts on the runs coming in order
             return 1
         # Neither a cache nor a Python function is safe to share among threads.
-        is_shareable = isinstance(self._cache, NoCache) and not self._matrix.kernel.contains(HostKernel)
-        if length > SHARED_CORES or not is_shareable:
+        is_shareable = isinstance(self._cache, NoCache) and not matrix.kernel.contains(HostKernel)
+        if length > sizes.shared_cores_rows or not is_shareable:
             return 1
-        return max(min(os.cpu_count() or 1, count, count * length // VARIABLES_PER_THREAD), 1)
+        return max(min(os.cpu_count() or 1, count, count * length // sizes.variables_per_thread), 1)
 
     def _run(self, lanes: list[tuple[Batch, Array]]) -> list[Outcome]:
-        progress, is_gpu = self.options.progress, self._matrix.hardware.is_gpu
-        if is_gpu and len(lanes) > 1:
+        progress, batches = self.settings.progress, [batch for batch, _ in lanes]
+        if self._matrix.hardware.sizes.lanes and len(lanes) > 1:
             firsts = [batch.start(start, self._cache) for batch, start in lanes]
-            together = on_host(
-                run(*SideBySide.start([batch for batch, _ in lanes], firsts), progress).lanes.outcome
-            )
-            return [Outcome._make(fields) for fields in zip(*together, strict=True)]
+            end = on_host(run(*SideBySide.start(batches, firsts), progress).lanes)
+            return [self._outcome(batch, take(end, lane)) for lane, batch in enumerate(batches)]
 
         def run_lane(batch: Batch, start: Array) -> Outcome:
-            first_steps = FIRST_STEPS if batch.sets_per_step == SETS_PER_STEP else 1
-            first_steps *= max(1152 // start.shape[1], 1)  # a step is one problem, however short
-            state = run(batch, batch.start(start, self._cache), progress, first_steps)
+            def report(state: BatchState, status: Status) -> None:
+                share_done = int(state.current) / batch.n_problems
+                progress.report(status, share_done if batch.n_problems > MANY_PROBLEMS else None)
+
+            # Most small problems end in one call. A step is one problem, however short.
+            set_size, length = batch.problems.matrix.hardware.sizes.working_set, start.shape[1]
+            first_steps = FIRST_STEPS * max(set_size // length, 1) if length <= 16 * set_size else 1
+            state = run(batch, batch.start(start, self._cache), progress, first_steps, report)
             self._cache = state.cache
-            return on_host(state.outcome)
+            return self._outcome(batch, state)
 
         return in_parallel([functools.partial(run_lane, *lane) for lane in lanes], progress)
+
+    def _outcome(self, batch: Batch, state: BatchState) -> Outcome:
+        is_cut_short = self.settings.progress.must_stop and not state.status.done
+        return on_host(batch.wound_up(state.outcome, state.current) if is_cut_short else state.outcome)
+
+
+def go_on(
+    problems: Sequence[Problem],
+    outcomes: Sequence[Outcome],
+    is_chosen: Sequence[bool],
+    solve: Callable[[list[Problem]], list[Outcome]],
+) -> list[Outcome]:
+    """The outcomes after solving the chosen problems again, each from where it ended."""
+    outcomes, chosen = list(outcomes), np.flatnonzero(is_chosen).tolist()
+    again = solve([problems[i].starting_at(outcomes[i].coef) for i in chosen])
+    for i, outcome in zip(chosen, again, strict=True):
+        outcomes[i] = outcome._replace(n_iter=outcome.n_iter + outcomes[i].n_iter)
+    return outcomes
+
+
+def _padded_length(longest: int, count: int) -> int:
+    """Many short problems repay a program that fits them more closely than the usual buffer."""
+    if count <= MANY_PROBLEMS or longest > CPU.whole_problem:
+        return bucket(longest)
+    if longest > 288:
+        return -(-longest // 288) * 288
+    step = 96 if count < 300 else 32
+    return -(-longest // step) * step
 
 
 def _lane(stack: Decomposition, start: Array, lane: int, n_lanes: int) -> tuple[Batch, Array]:

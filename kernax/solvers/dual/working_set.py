@@ -13,8 +13,6 @@ from kernax.solvers.dual.descent import descend
 from kernax.solvers.dual.problem import Variables
 from kernax.solvers.dual.smo import STEPS_BETWEEN_CHECKS, smo
 
-# A GPU's longest working set. The fused loop holds this many variables in registers.
-GPU_SET_SIZE = 1152
 # Shorter sets take SMO few steps, and it polishes them.
 SHORTEST_DESCENT = 288
 # The steps of SMO that one of `descend`'s counts as, in `n_iter` and against `max_iter`.
@@ -32,7 +30,7 @@ def solve_working_set(
 ) -> tuple[Array, Array]:
     """What `smo` returns, by the way that is quickest on this hardware."""
     hardware, length = Hardware.current(), len(coef)
-    can_fuse = hardware.is_fused and len(hardware.devices) == 1 and length <= GPU_SET_SIZE
+    can_fuse = hardware.is_fused and len(hardware.devices) == 1 and length <= hardware.sizes.working_set
     if can_fuse and _is_sound(hardware, length, n_groups, block.dtype, coef.dtype):
         return smo(block, variables, coef, residual, target, max_steps, n_groups, is_fused=True)
     if not hardware.is_gpu or length < SHORTEST_DESCENT:

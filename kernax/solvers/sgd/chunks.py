@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from kernax._runtime.arrays import Array, bucket, pad
-from kernax._runtime.hardware import Hardware, using
+from kernax._runtime.hardware import for_thread
 from kernax.matrices.buffers import build_matrix
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.source import Source
@@ -72,13 +72,11 @@ class Reader:
 
     def __call__(self, count: int) -> tuple[Chunk, int, int]:
         """The chunk that comes after `count` others, and where it starts and stops."""
-        hardware = Hardware.current()
-        found = self.coming.pop(count).result() if count in self.coming else self._read(count, hardware)
-        self.coming[count + 1] = self.thread.submit(self._read, count + 1, hardware)
+        found = self.coming.pop(count).result() if count in self.coming else self._read(count)
+        self.coming[count + 1] = self.thread.submit(for_thread(self._read), count + 1)
         return found
 
-    def _read(self, count: int, hardware: Hardware) -> tuple[Chunk, int, int]:
+    def _read(self, count: int) -> tuple[Chunk, int, int]:
         epoch, turn = divmod(count, self.rows.n_chunks)
         number = int(np.random.default_rng(epoch).permutation(self.rows.n_chunks)[turn])
-        with jax.enable_x64(True), using(hardware):  # threads inherit neither
-            return self.rows.chunk(number), self.rows.edges[number], self.rows.edges[number + 1]
+        return self.rows.chunk(number), self.rows.edges[number], self.rows.edges[number + 1]

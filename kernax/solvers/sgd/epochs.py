@@ -11,16 +11,16 @@ from typing import NamedTuple, Self
 
 import jax
 import numpy as np
-import optax
 
 from kernax._runtime.arrays import Array, on_host, pad
+from kernax._runtime.progress import Progress, Status, work_clock
 from kernax.bases.basis import Basis
 from kernax.losses.base import Loss, Tangent
-from kernax.solvers.driver import Settings, Solution, Status, drive
+from kernax.solvers.driver import Settings, Solution, drive
 from kernax.solvers.sgd.certificate import Function
 from kernax.solvers.sgd.chunks import Reader, StreamedRows
-from kernax.solvers.sgd.lower_bound import Plane, bound_from, tightened
-from kernax.solvers.sgd.rounds import DEFAULT_TOL, FIRST_ROUND
+from kernax.solvers.sgd.lower_bound import Balancing, Plane, bound_from, tightened
+from kernax.solvers.sgd.rounds import FIRST_ROUND
 from kernax.solvers.sgd.sampling import priority_sample, shares
 from kernax.solvers.sgd.steps import blend
 from kernax.solvers.sgd.stream import Learner, Learning
@@ -87,6 +87,7 @@ class _Round:
     tol: float
     max_epochs: int
     read: Reader
+    progress: Progress
 
     def _share(self, epoch: int) -> float:
         return min(FORGETTING / (epoch - self.epochs.start + 2), 1.0)
@@ -147,9 +148,10 @@ class _Round:
         wanted = best.objective + best.imprecision - best.size * self.tol / (1 + self.tol)
         if np.any(lower < wanted) and epoch >= state.next_tightening:
             sample, curvature = self.rows.sample(self.positions, 1.0), 2 * state.learning.moments.curvature
-            found = tightened(
-                self.learner, state.plane, sample, state.tangents, self.odds, curvature, best.function, wanted
+            balancing = Balancing(
+                self.learner, state.plane, sample, jax.device_put(state.tangents), curvature
             )
+            found = tightened(balancing, self.odds, best.function, wanted, self.progress)
             # A failed attempt costs a few epochs, so they grow rarer.
             lower, state = np.fmax(lower, found), state._replace(next_tightening=epoch + 1 + epoch // 4)
         return state._replace(lower=lower)
@@ -237,33 +239,32 @@ def solve_streamed(
     loss: Loss,
     rows: StreamedRows,
     settings: Settings,
-    optimizer: optax.GradientTransformation | None,
     init: Solution | None,
 ) -> Solution:
     """The function of least objective among the averages, with its coefficients padded."""
-    tol, max_epochs, progress = (
-        settings.tol or DEFAULT_TOL,
-        settings.max_iter or MAX_EPOCHS,
-        settings.progress,
-    )
+    tol, max_epochs, progress = settings.tol, settings.max_iter or MAX_EPOCHS, settings.progress
     positions = np.arange(rows.sample_size)
     sample, total_cost = rows.sample(positions, 1.0), float(rows.C * rows.weights.sum())
     odds = on_host(sample.cost)[:, 0]
-    learner, learning = Learner.start(
-        basis, loss, sample, odds, total_cost, settings.fit_intercept, optimizer, init
+    began = work_clock()
+    learner, learning = jax.block_until_ready(
+        Learner.start(basis, loss, sample, odds, total_cost, settings.fit_intercept, settings.optimizer, init)
     )
+    seconds_to_precondition = work_clock() - began
     state = _first_state(on_host(learning), len(rows.weights), len(odds))
     with ThreadPoolExecutor(1) as thread:
-        solver = _Round(learner, rows, positions, odds, range(1), tol, max_epochs, Reader(rows, thread))
+        solver = _Round(
+            learner, rows, positions, odds, range(1), tol, max_epochs, Reader(rows, thread), progress
+        )
         state = drive(solver.advance, state, progress)
-        while not (state.is_finished or progress.is_late):
+        while not state.is_finished and progress.may_begin(seconds_to_precondition):
             solver, state = solver.next_round(state)
             state = drive(solver.advance, state, progress)
 
     best, (gap, n_iter, _), is_coarse = state.best, state.status, solver.is_coarse(state)
     if not gap <= tol:  # the average is an epoch newer, and out of time one chunk must judge it
-        n_chunks = 1 if progress.is_late else rows.n_chunks
-        best = solver.assess(best.function, n_chunks) if progress.is_late else best
+        n_chunks = 1 if progress.must_stop else rows.n_chunks
+        best = solver.assess(best.function, n_chunks) if progress.must_stop else best
         best = _better(solver.assess(state.learning.average, n_chunks), best)
     coef = on_host(solver.learner.describe(best.function)[0])
     return Solution(coef, best.function.intercept, best.objective.sum(), gap, n_iter, gap <= tol, is_coarse)

@@ -13,6 +13,7 @@ import numpy as np
 
 from kernax._runtime.arrays import Array, on_host, ratio
 from kernax._runtime.compiling import compiled
+from kernax._runtime.progress import Progress
 from kernax._runtime.pytree import PyTree
 from kernax.bases.preconditioners import Preconditioner
 from kernax.losses.base import JointLoss, Tangent
@@ -72,13 +73,14 @@ class _Search(NamedTuple):
     length: Array
 
 
-class _Balancing(PyTree):
+class Balancing(PyTree):
     """Minimises the model, with the sample's tangents replaced by its losses smoothed around them."""
 
     learner: Learner
     plane: Plane
     sample: Chunk
     tangents: Tangent
+    """The sample's part of the plane."""
     curvature: Array
     """For each problem, that of the smoothed loss at a kink."""
 
@@ -147,22 +149,15 @@ class _Balancing(PyTree):
 
 
 def tightened(
-    learner: Learner,
-    plane: Plane,
-    sample: Chunk,
-    tangents: Tangent,
-    odds: Array,
-    curvature: Array,
-    function: Function,
-    wanted: Array,
+    balancing: Balancing, odds: Array, function: Function, wanted: Array, progress: Progress
 ) -> Array:
-    """A higher bound, sought near `function` until it is as high as `wanted` or that is out of radius.
+    """A higher bound, sought near `function` until it is as high as `wanted` or that is out of reach.
 
-    `tangents` are the sample's part of the plane, and a preconditioner draws from the sample by `odds`.
+    A preconditioner draws from the sample by `odds`.
     """
-    balancing = _Balancing(learner, plane, sample, jax.device_put(tangents), curvature)
+    learner, sample = balancing.learner, balancing.sample
     lower, (attainable, scores) = np.full_like(wanted, -np.inf), balancing.attainable(function)
-    if np.any(on_host(attainable) < wanted):
+    if np.any(on_host(attainable) < wanted) or not progress.may_begin():
         return lower
     curvatures, search = balancing.start(function, scores)
     basis, curvatures = learner.basis.replace(matrix=sample.matrix), on_host(curvatures)
@@ -174,6 +169,6 @@ def tightened(
         bound = on_host(search.bound)
         lower = np.fmax(lower, bound.lower)
         is_out_of_reach = count >= FIRST_ITERATIONS and not np.all(bound.model >= wanted)
-        if np.all(lower >= wanted) or is_out_of_reach:
+        if np.all(lower >= wanted) or is_out_of_reach or not progress.may_begin():
             break
     return lower

@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from kernax._runtime.arrays import Array
 from kernax._runtime.compiling import compiled
 from kernax._runtime.pytree import PyTree, static
+from kernax.solvers.driver import Transformation
 from kernax.solvers.sgd.certificate import Function
 
 
@@ -19,21 +19,21 @@ class Optimizer(PyTree):
     """A `Preconditioner`, once there is one."""
     unit: Array
     """The size of a typical coordinate, which the transformation sees as 1."""
-    choice: optax.GradientTransformation | None = static()
-
-    @property
-    def _transformation(self) -> optax.GradientTransformation:
-        return self.choice or optax.sgd(learning_rate=1.0)
+    choice: Transformation | None = static()
+    """None takes plain steps, as `optax.sgd(1.0)` would."""
 
     def _parameters(self, function: Function) -> Array:
         return self.preconditioner.coordinates(*function) / self.unit
 
     @compiled()
     def start(self, function: Function) -> Any:
-        return self._transformation.init(self._parameters(function))
+        return None if self.choice is None else self.choice.init(self._parameters(function))
 
     def step(self, function: Function, gradient: Array, state: Any) -> tuple[Function, Any]:
         """The next function and state, given an encoded gradient."""
-        update, state = self._transformation.update(gradient / self.unit, state, self._parameters(function))
-        change = Function(*self.preconditioner.decode(self.unit * update))
+        update = -gradient
+        if self.choice is not None:
+            update, state = self.choice.update(gradient / self.unit, state, self._parameters(function))
+            update *= self.unit
+        change = Function(*self.preconditioner.decode(update))
         return jax.tree.map(jnp.add, function, change), state

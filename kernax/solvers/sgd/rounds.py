@@ -10,26 +10,25 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from kernax._runtime.arrays import Array, count_rows, on_host, pad, ratio, tile_length
+from kernax._runtime.arrays import Array, on_host, pad, ratio, tile_length
 from kernax._runtime.compiling import compiled
+from kernax._runtime.progress import Status
+from kernax._runtime.sizes import CPU
 from kernax.bases.basis import Basis
 from kernax.losses.base import JointLoss, Loss, Tangent
-from kernax.solvers.driver import Settings, Solution, Status, repeat, run
+from kernax.solvers.driver import Settings, Solution, Transformation, repeat, run
 from kernax.solvers.sgd.certificate import Answer, Function, Memory, Risk, measure_risk
 from kernax.solvers.sgd.optimizer import Optimizer
 from kernax.solvers.sgd.steps import Round, SGDState
 
-DEFAULT_TOL = 1e-2
-DEFAULT_EPOCHS = 1024
+MAX_EPOCHS = 1024
 # Most fits at moderate C end within this, and so pay for only one preconditioner.
 FIRST_ROUND = 8
 # The share of a Newton step that a batch takes. From 0.1 to 0.5 the epochs differ little.
 PRIMAL_STEP = 0.2
 # Rows far from any bend keep this share of the top stiffness, in case they come back.
 LEAST_STIFFNESS = 0.03
-MAX_BATCH = 2304
 # A buffer is at least half full, so an epoch has at least half this many batches.
 MIN_BATCHES = 36
 
@@ -48,12 +47,11 @@ def solve_sgd(
     y: Array,
     cost: Array,
     settings: Settings,
-    optimizer: optax.GradientTransformation | None,
     init: Solution | None,
 ) -> Solution:
     """The solution, with its coefficients padded."""
-    length = count_rows(basis.matrix.X)
-    tol, max_epochs = settings.tol or DEFAULT_TOL, settings.max_iter or DEFAULT_EPOCHS
+    length = basis.matrix.height
+    tol, max_epochs, optimizer = settings.tol, settings.max_iter or MAX_EPOCHS, settings.optimizer
     start = None
     if init is not None:
         dual = pad(0 * y if init.dual is None else init.dual, length)
@@ -65,11 +63,12 @@ def solve_sgd(
 
     def run_round(search: Search) -> Search:
         solver, search = _next_round(risk, search, init is not None, tol, max_epochs, optimizer)
+        jax.block_until_ready(solver)  # or building it would be timed as a step
         state = run(solver.replace(risk=risk), search.state, settings.progress)
         return search._replace(state=state._replace(optimizer_state=None))
 
     state = repeat(run_round, search, lambda search: search.state.is_finished, settings.progress).state
-    if settings.progress.is_late and not state.is_finished:
+    if settings.progress.must_stop and not state.is_finished:
         state = state._replace(best=_best_so_far(risk, state))
     solution = on_host(_finish(risk, state, tol, max_epochs))
     return solution._replace(dual=solution.dual[: len(y)])
@@ -77,9 +76,12 @@ def solve_sgd(
 
 def batch_length(basis: Basis) -> int:
     """Short batches need fewer epochs, until they are far shorter than the list of weights."""
-    length, hardware = count_rows(basis.matrix.X), basis.matrix.hardware
-    longest = max(MAX_BATCH * len(hardware.devices) * (32 if hardware.is_gpu else 1), 9 * basis.size // 32)
-    return tile_length(length, min(length // MIN_BATCHES, MAX_BATCH if basis.norm_needs_values else longest))
+    length, hardware = basis.matrix.height, basis.matrix.hardware
+    longest = max(hardware.sizes.batch_rows * len(hardware.devices), 9 * basis.size // 32)
+    # With a weight for each row, that would be most of the rows.
+    return tile_length(
+        length, min(length // MIN_BATCHES, CPU.batch_rows if basis.norm_needs_values else longest)
+    )
 
 
 @compiled()
@@ -121,7 +123,7 @@ def _next_round(
     is_warm: Array,
     tol: Array,
     max_epochs: Array,
-    optimizer: optax.GradientTransformation | None,
+    optimizer: Transformation | None,
 ) -> tuple[Round, Search]:
     state, epoch = search.state, search.state.status.n_iter
     shape, level, radius = _curvatures(risk, search)
@@ -179,7 +181,7 @@ def _curvatures(risk: Risk, search: Search) -> tuple[Array, Array, Array]:
     curvatures = secant_curvature(loss, risk.y, state.scores, radius) * (risk.cost > 0)
     curvatures = jnp.where(is_first, risk.typical_pull / radius, curvatures)
     level = jnp.where(curvatures.max(0) > 0, curvatures.max(0), risk.typical_pull / radius)
-    # A row whose cost dwarfs the dual_sizes in play uses a sliver of its pull, and would be far too stiff.
+    # A row whose cost is far above any dual coefficient so far would be far too stiff at its full cost.
     dual_sizes = jnp.where(
         is_first, search.dual_sizes, risk.cost * loss.pool(jnp.abs(state.memory.tangents.pull))
     )

@@ -8,10 +8,10 @@ import numpy as np
 from jax import lax
 
 from kernax._runtime.arrays import Array, fixed_noise, ratio
+from kernax._runtime.progress import Status
 from kernax._runtime.pytree import PyTree, static
 from kernax.bases.preconditioners import Preconditioner
 from kernax.losses.base import Tangent
-from kernax.solvers.driver import Status
 from kernax.solvers.sgd.certificate import Answer, Candidate, Function, Memory, Risk
 from kernax.solvers.sgd.optimizer import Optimizer
 

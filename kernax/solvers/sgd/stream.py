@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax
 
 from kernax._runtime.arrays import Array, on_host, pad, ratio, tile_length
@@ -22,7 +21,7 @@ from kernax.bases.basis import Basis
 from kernax.bases.preconditioners import Preconditioner
 from kernax.losses.base import Loss, Tangent
 from kernax.matrices.matrix import rounding
-from kernax.solvers.driver import Solution
+from kernax.solvers.driver import Solution, Transformation
 from kernax.solvers.sgd.certificate import Function, measure_risk
 from kernax.solvers.sgd.chunks import Chunk
 from kernax.solvers.sgd.optimizer import Optimizer
@@ -104,7 +103,7 @@ class Learner(PyTree):
         odds: Array,
         total_cost: float,
         fit_intercept: bool,
-        optimizer: optax.GradientTransformation | None,
+        optimizer: Transformation | None,
         init: Solution | None,
     ) -> tuple["Learner", Learning]:
         """The sample stands for all the rows, and the preconditioner draws from it by `odds`."""
@@ -266,7 +265,7 @@ def _start(
     sample: Chunk,
     total_cost: Array,
     fit_intercept: Array,
-    choice: optax.GradientTransformation | None,
+    choice: Transformation | None,
     init: Function | None,
 ) -> tuple[Learner, Learning]:
     _, y, cost = sample

@@ -10,11 +10,37 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from kernax._runtime.arrays import Array, chunks, is_resident, shuffle_runs
+from kernax._runtime.arrays import Array, chunks, is_resident, namespace, shuffle_runs, take
+
+
+@dataclasses.dataclass(frozen=True)
+class Shuffled:
+    """All the caller's rows, in the order in which a solver sees them. The order may be traced."""
+
+    index: Array
+    weights: Array
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.index)
+
+    @property
+    def kept(self) -> np.ndarray:
+        return np.arange(len(self.index))
+
+    def spread(self, values: Array) -> Array:
+        """Back in the caller's order."""
+        return take(values, namespace(self.index).argsort(self.index))
+
+    def gather(self, rows: np.ndarray, coef: Array) -> Array:
+        """The reverse of `spread`."""
+        return take(coef, self.index)
 
 
 @dataclasses.dataclass(frozen=True)
 class Distinct:
+    """The same for rows of positive weight, with each group of repeats as one."""
+
     index: np.ndarray
     """The caller's row that stands for each distinct one."""
     weights: np.ndarray
@@ -23,6 +49,15 @@ class Distinct:
     """For each of the caller's rows, its place in `index`, or −1 if its weight is zero."""
     share: np.ndarray
     """For each of the caller's rows, its share of its group's weight."""
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.group)
+
+    @property
+    def kept(self) -> np.ndarray:
+        """The caller's rows that have weight."""
+        return np.flatnonzero(self.group >= 0)
 
     def spread(self, coef: np.ndarray) -> np.ndarray:
         """Coefficients on the distinct rows, shared out among the caller's rows by weight."""
