@@ -60,7 +60,7 @@ def after_a_gradient_step(X, y):
 
 
 def by_steps(n_centers):
-    return KernelClassifier(C=10, n_centers=n_centers, random_state=0).fit
+    return KernelClassifier(n_centers=n_centers, random_state=0).fit
 
 
 JOBS = {
@@ -79,7 +79,7 @@ JOBS = {
     "ridge-centres": Job(KernelRidge(kernel="rbf", n_centers=2048, random_state=0).fit, 50000, 0, 1),
     "ridge-linear": Job(KernelRidge().fit, 200000, 0),
     "sgd-2048": Job(by_steps(2048), 100000, 2, 1),
-    "sgd-8192": Job(by_steps(8192), 50000, 2, 1),
+    "sgd-8192": Job(by_steps(8192), 30000, 2, 1),
     "sgd-huber": Job(KernelRegressor("huber", n_centers=1024, random_state=0).fit, 100000, 0, 1),
     "partial-fit": Job(in_batches, 100000, 2, 1),
     "logistic": Job(KernelClassifier("logistic", solver="exact").fit, 9000, 2, 1),
@@ -100,7 +100,8 @@ def measure(name, is_cold_only):
     found = {"cold": seconds(fit_and_predict)}
     if is_cold_only:
         return found
-    found |= {"warm": best_of_three(fit_and_predict), "score": models[-1].score(X_test, y_test)}
+    warm = (best_of_three if found["cold"] < 2 else seconds)(fit_and_predict)
+    found |= {"warm": warm, "score": models[-1].score(X_test, y_test)}
     if job.usual_products:
         centers = X[: len(getattr(models[-1], "support_", models[-1].dual_coef_))]
 

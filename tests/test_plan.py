@@ -111,7 +111,7 @@ def test_steps_cannot_meet_a_hard_margin():
         ({"n_centers": 16384}, 1000, "stochastic steps on 16,384 centres"),
         ({"n_centers": 16384}, 10, "stochastic steps on 2,048 centres"),
         ({"n_centers": 16384}, 0, "stochastic steps on 256 centres"),
-        (RIDGE, 10, "conjugate gradients on 2,048 centres"),
+        (RIDGE, 10, "conjugate gradients on 1,024 centres"),
         ({"solver": "exact"}, 0, "SMO on 300,000 rows"),
     ],
 )

@@ -9,7 +9,7 @@ from problems import classification, regression
 from sklearn.callback import FitCallback, ScoringMonitor
 from sklearn.model_selection import GridSearchCV
 
-from kernax import SVC, KernelClassifier, KernelRegressor
+from kernax import SVC, GradientSearchCV, KernelClassifier, KernelRegressor, KernelRidge
 from kernax._runtime import display
 from kernax._runtime.display import Reading, estimate_end
 
@@ -85,3 +85,15 @@ def test_callbacks_follow_an_estimator_into_a_search():
     recorder = Recorder()
     GridSearchCV(SVC().set_callbacks(recorder), {"C": [1, 2]}, cv=2).fit(*classification())
     assert [name for name, _ in recorder.ended].count("fit") == 5
+
+
+def test_a_callback_ends_a_gradient_search_early():
+    search = GradientSearchCV(KernelRidge(kernel="rbf")).set_callbacks(recorder := Recorder("iterations"))
+    search.fit(*(rows := regression()))
+    assert len(search.history_) == 1 and recorder.ended[-1][1].score(*rows) == search.score(*rows)
+
+
+def test_callbacks_score_each_call_of_partial_fit():
+    monitor = ScoringMonitor(scoring_train="r2")
+    model = KernelRegressor().set_callbacks(monitor).partial_fit(*(rows := regression()))
+    assert [row["r2"] for row in monitor.get_logs().train_scores if row["r2"]] == [model.score(*rows)]

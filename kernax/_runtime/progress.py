@@ -70,6 +70,7 @@ class Progress:
         self.is_cancelled = False
         self.seconds_stepping = 0.0
         """The part of the work so far that could have been stopped at any moment."""
+        self._wind_up = 0.0
         self._counts: dict[int, int] = {}
         self._lock = threading.Lock()
 
@@ -95,7 +96,7 @@ class Progress:
     def may_begin(self, seconds: float = 0.0) -> bool:
         """Whether to begin work that cannot be cut short. If there is no time for it, the fit must stop."""
         # However short the limit, a fit takes one step.
-        if self.seconds_stepping and self.seconds_left() < (seconds if self.is_timed else 0):
+        if self.seconds_stepping and self.seconds_left() < (seconds + self._wind_up if self.is_timed else 0):
             self._stop("max_time")
         return not self.must_stop
 
@@ -111,13 +112,16 @@ class Progress:
             if seconds and self.stopped_by == "max_time":
                 self.stopped_by = None
 
-    def begin_stage(self, name: str, goal: float | None) -> None:
+    def begin_stage(self, name: str, goal: float | None, wind_up: float = 0.0) -> None:
+        """`wind_up` is the seconds that the stage needs after its last step."""
+        self._wind_up = wind_up
         self._counts.clear()
         self.display.begin_stage(name, goal)
         if self._listener:
             self._listener.on_stage_begin(name)
 
     def end_stage(self, result: Any = None) -> None:
+        self._wind_up = 0.0
         if self._listener and self._listener.on_stage_end(result):
             self._stop("callback")
 

@@ -15,7 +15,9 @@ from kernax.training.result import Fit
 class Callbacks:
     """A `Listener` that passes each event on."""
 
-    def __init__(self, estimator: Any, X: Any, y: Any, metadata: dict[str, Any]) -> None:
+    def __init__(self, estimator: Any, X: Any, y: Any, metadata: dict[str, Any], has_models: bool) -> None:
+        """`has_models` says whether a stage's result is a model of this estimator."""
+        self.has_models = has_models
         self.estimator, self.X, self.y, self.metadata = estimator, X, y, metadata
         self.root = self.begin(estimator._init_callback_context(max_subtasks=None))
         self.stage: Any = None
@@ -47,7 +49,7 @@ class Callbacks:
             return vars(snapshot)
 
         stage, self.stage = self.stage, None
-        return self.end(stage, result and attributes)
+        return self.end(stage, attributes if result and self.has_models else None)
 
 
 @contextlib.contextmanager
@@ -65,6 +67,6 @@ def calling_back(
     else:
         metadata = estimator._get_manual_callback_params(sample_weight)
     with callback_management_context(estimator):
-        callbacks = Callbacks(estimator, X, y, metadata)
+        callbacks = Callbacks(estimator, X, y, metadata, has_models=method == "fit")
         yield callbacks
         callbacks.end(callbacks.root, attributes={})

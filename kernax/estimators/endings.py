@@ -60,7 +60,8 @@ def _cause(estimator: Any, fit: Fit, stopped_by: str | None) -> str:
         )
     if stopped_by or plan.centers_limit == "max_time":
         return f"max_time={estimator.max_time:g} stopped {name} {standing}. Raise max_time or tol."
-    if fit.task.options.max_iter is not None and not np.any(solution.hit_rounding):
+    limit = fit.task.options.max_iter
+    if limit is not None and limit <= (plan.max_iter or 0) <= n_iter:
         return f"max_iter={estimator.max_iter} stopped {name} {standing}. Raise max_iter or tol."
     if np.any(solution.hit_rounding):
         return f"Rounding stopped {name} {standing}. {SCALE}, regularise more, or raise tol."

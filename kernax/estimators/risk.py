@@ -100,9 +100,10 @@ class RiskMinimizer(Stoppable, KernelEstimator):
 
     def _centers_to_use(self, X: Any) -> Any:
         """`centers`, except that a warm start keeps the centres that it grew."""
-        is_grown = getattr(self, "centers_limit_", None) not in (None, "all rows", "n_centers")
         may_keep = self.warm_start and self.centers is None and self.n_centers == "auto"
-        if is_grown and may_keep and self._has_feature_rows and self.centers_.shape[1] == X.shape[1]:
+        is_grown = getattr(self, "centers_limit_", None) not in (None, "all rows", "n_centers")
+        is_grown = is_grown and self._has_feature_rows and self.centers_.shape[0] < X.shape[0]
+        if may_keep and is_grown and self.centers_.shape[1] == X.shape[1]:
             return self.model_.centers
         return self._read_centers(self.centers, X)
 

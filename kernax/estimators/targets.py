@@ -30,6 +30,11 @@ def read_values(y: Any) -> np.ndarray:
 
 
 def read_labels(y: Any) -> np.ndarray:
+    # scikit-learn's checks would take a tenth of a small fit's time, and find nothing in a few whole numbers.
+    if type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuf":
+        labels = np.unique(y)
+        if 2 * len(labels) < len(y) and np.all((np.abs(labels * 1.0) < 2**31) & (np.floor(labels) == labels)):
+            return y
     y = column_or_1d(check_array(_require(y), ensure_2d=False, dtype=None, input_name="y"), warn=True)
     check_classification_targets(y)
     return y

@@ -106,7 +106,7 @@ def drive[AnyState: State](
         (seconds,) = agreed(max(work_clock() - called, 1e-6))
         progress.seconds_stepping += seconds
         if not status.done:
-            progress.may_begin(seconds / n_steps / 2)
+            progress.may_begin(seconds / n_steps)
         n_steps = max(int(min(n_steps * SECONDS_PER_CALL / seconds, 16 * n_steps, 2**30)), 1)
         if checkpoint:
             checkpoint.offer(state, is_needed=status.done or progress.must_stop)

@@ -37,7 +37,7 @@ def should_stream(X: object, y_shape: tuple[int, ...], C: Array, options: Option
     if options.solver == "exact" or np.isinf(C) or y_shape[0] <= sizes.least_streamed_rows:
         return False
     needed = getattr(X, "nbytes", 0) + BYTES_PER_ROW * n_targets
-    if not isinstance(options.n_centers, str):
+    if not isinstance(options.n_centers, str) and options.n_centers < y_shape[0]:
         needed += preconditioner_bytes(options.n_centers, block_length(options.n_centers, budget))
     return is_large_file(X) or n_targets > sizes.most_remembered or needed > budget
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import jax
 import numpy as np
 
-from kernax._runtime.arrays import Array, count_rows
+from kernax._runtime.arrays import FLOAT64, Array, count_rows
 from kernax._runtime.compiling import compiled
 from kernax._runtime.progress import agreed
 from kernax.matrices.products import product
@@ -32,6 +32,8 @@ class Pace(NamedTuple):
 
     entry: float
     multiply_add: float
+    is_float64: bool = False
+    """Whether those were timed in float64, which takes about twice as long as float32."""
     compiling: float = 0.0
     """For the programs of a new number of centres."""
 
@@ -53,7 +55,8 @@ class Pace(NamedTuple):
             jax.device_put(np.ones((side, side), matrix.dtype)),
         )
         entry = _seconds(lambda: product(matrix, vector)) / (sample.size * side)
-        return cls(*agreed(entry, _seconds(lambda: _multiply(square)) / side**3))
+        entry, multiply_add = agreed(entry, _seconds(lambda: _multiply(square)) / side**3)
+        return cls(entry, multiply_add, matrix.dtype == FLOAT64)
 
     def seconds(self, task: Task, plan: Plan) -> float:
         """The least time in which the plan gives a useful model."""
@@ -69,8 +72,21 @@ class Pace(NamedTuple):
             set_up = WORK_PER_FACTOR * (2 * plan.block) ** 3 * (size / plan.block - 1)
         else:
             set_up = WORK_PER_FACTOR * size**3
+        set_up *= self.multiply_add * self._slowdown(plan)
+        return self.compiling + set_up + LEAST_PASSES * self._pass(task, plan)
+
+    def wind_up(self, task: Task, plan: Plan) -> float:
+        """The time that a stopped solver takes to assess its answer: half a pass for steps, else up to two."""
+        if plan.method in (Method.SMO, Method.STREAMED_STEPS):  # these look at only some of the rows
+            return 0
+        return self._pass(task, plan) * (2 if plan.is_exact else 0.5)
+
+    def _pass(self, task: Task, plan: Plan) -> float:
         each_entry = self.entry + (WORK_PER_ENTRY + 4 * task.y.shape[1]) * self.multiply_add
-        return self.compiling + set_up * self.multiply_add + LEAST_PASSES * n_rows * size * each_entry
+        return task.source.size * plan.size * each_entry * self._slowdown(plan)
+
+    def _slowdown(self, plan: Plan) -> int:
+        return 1 if plan.allowed_rounding or self.is_float64 else 2
 
 
 UNTIMED = Pace(0, 0)

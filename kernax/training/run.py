@@ -56,7 +56,7 @@ def train(task: Task, progress: Progress) -> Fit:
 
 def solve(task: Task, plan: Plan, start: Solution | None, progress: Progress, pace: Pace = UNTIMED) -> Fit:
     """Run a plan whose centres are settled and, if it does not converge, its fallback."""
-    progress.begin_stage(plan.title, plan.aim)
+    progress.begin_stage(plan.title, plan.aim, pace.wind_up(task, plan))
     solution = _run(task, plan, start, progress)
     if plan.aim != plan.tol:
         solution = solution._replace(converged=solution.gap <= plan.tol)

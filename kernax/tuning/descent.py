@@ -31,6 +31,8 @@ def descend(
     n_rows = sum(np.count_nonzero(fold.held_out.weights) for fold in folds)
     progress.begin_stage("tuning a gamma for each feature" if per_feature else "tuning one gamma", None)
     for step in range(n_steps):
+        if progress.must_stop:
+            break
         number = len(history) % len(folds)
         value, gradient = folds[number].gradient(point)
         loss, stage = value / folds[number].held_out.weights.sum(), "per feature" if per_feature else "shared"
@@ -47,6 +49,7 @@ def descend(
         }
         change, state = update(gradient, state)
         point = space.bounded(jax.tree.map(np.add, point, on_host(change)), loss)
+    progress.end_stage()
     return point
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn import model_selection
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone, is_classifier
+from sklearn.callback import CallbackSupportMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_random_state, get_tags, indexable
 from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping, process_routing
@@ -18,6 +19,7 @@ from kernax._runtime.checks import muted
 from kernax._runtime.hardware import choose_hardware, using
 from kernax._runtime.progress import Progress
 from kernax.estimators._sklearn import HasMethods, StrOptions
+from kernax.estimators.callbacks import calling_back
 from kernax.estimators.frames import in_feature_order
 from kernax.estimators.kernel_ridge import KernelRidge
 from kernax.estimators.parameters import COUNT, parameter, with_parameters
@@ -44,7 +46,7 @@ def _delegated(name: str) -> Any:
 
 
 @with_parameters
-class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
+class GradientSearchCV(CallbackSupportMixin, MetaEstimatorMixin, BaseEstimator):
     """Tune C or alpha, ε, γ and the weights of a kernel sum, with no grid and no step size to choose.
 
     Each step fits one split and differentiates a smooth loss on its held-out rows. One γ is tuned
@@ -105,7 +107,7 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
     def get_metadata_routing(self) -> MetadataRouter:
         """The search takes `groups` for its splits, and passes on whatever the estimator asks for."""
         mapping = MethodMapping().add(caller="fit", callee="fit").add(caller="score", callee="score")
-        router = MetadataRouter(owner=self).add_self_request(self)
+        router = super().get_metadata_routing()
         return router.add(estimator=self.estimator, method_mapping=mapping)
 
     def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None, **metadata: Any) -> Self:
@@ -119,20 +121,22 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
         X, y, groups = indexable(X, read_labels(y) if is_classifier(last) else read_values(y), groups)
         if sample_weight is not None:
             metadata["sample_weight" if is_routing() else f"{prefix}sample_weight"] = sample_weight
+        for_callbacks = metadata if is_routing() else {}
         if is_routing():
             metadata = process_routing(self, "fit", **metadata)["estimator"]["fit"]
         rows = SearchRows(self.estimator, X, y, metadata)
-        history: list[dict[str, Any]] = []
-        # A poor trial is just a poor trial.
-        with (
-            muted(ConvergenceWarning),
-            Progress(self.verbose) as progress,
-            using(choose_hardware(last.device)),
-        ):
-            space, point, self.best_score_ = self._search(rows, groups, progress, history)
-        self.history_ = history
-        self.best_params_ = {prefix + name: value for name, value in space.parameters(point).items()}
-        self.best_estimator_ = clone(self.estimator).set_params(**self.best_params_).fit(X, y, **metadata)
+        with calling_back(self, "fit", X, y, None, for_callbacks) as callbacks:
+            history: list[dict[str, Any]] = []
+            # A poor trial is just a poor trial.
+            with (
+                muted(ConvergenceWarning),
+                Progress(self.verbose, listener=callbacks) as progress,
+                using(choose_hardware(last.device)),
+            ):
+                space, point, self.best_score_ = self._search(rows, groups, progress, history)
+            self.history_ = history
+            self.best_params_ = {prefix + name: value for name, value in space.parameters(point).items()}
+            self.best_estimator_ = clone(self.estimator).set_params(**self.best_params_).fit(X, y, **metadata)
         return self
 
     def _has_closed_form(self) -> bool:

@@ -181,9 +181,7 @@ def _padded_length(longest: int, count: int) -> int:
     """Many short problems repay a program that fits them more closely than the usual buffer."""
     if count <= MANY_PROBLEMS or longest > CPU.whole_problem:
         return bucket(longest)
-    if longest > 288:
-        return -(-longest // 288) * 288
-    step = 96 if count < 300 else 32
+    step = 288 if longest > 576 else 32
     return -(-longest // step) * step
 
 
