@@ -19,7 +19,7 @@ test-slow: $(VENV)/.has-test
 	$(PYTEST) -m slow
 
 test-long: $(VENV)/.has-test
-	KERNAX_PROBLEMS=5000 $(PYTEST) tests/test_random_problems.py
+	KERNAX_PROBLEMS=5000 $(PYTEST) tests/test_random_problems.py tests/test_random_learning.py
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -25,7 +25,6 @@ THRESHOLDS = {
 ROUTES = {
     "default": {},
     "exact": {"solver": "exact"},
-    # With a limit on epochs, steps that fail are not finished by the exact solver, which would hide them.
     "steps": {"solver": "sgd", "n_centers": "all", "max_iter": 100_000},
     "centres": {"solver": "sgd", "n_centers": 64, "max_iter": 100_000},
 }

@@ -168,7 +168,7 @@ def check_an_invariance(problem, model):
 @pytest.mark.filterwarnings("ignore:Solver terminated early", "ignore:NuSVC found no margin")
 @pytest.mark.parametrize(
     "seed",
-    [*sorted(set(seeds(0.7)) - TELLING_SEEDS, key=lambda seed: Problem(seed).shape), *slow(TELLING_SEEDS)],
+    [*sorted(set(seeds(0.76)) - TELLING_SEEDS, key=lambda seed: Problem(seed).shape), *slow(TELLING_SEEDS)],
 )
 def test_random_problem(seed):
     problem = Problem(seed)

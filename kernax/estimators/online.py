@@ -215,7 +215,7 @@ class OnlineRiskMinimizer(RiskMinimizer):
         targets, weights = self._targets(sample.y), self._scaled(sample).weights
         # The rows so far may lack a class, and then there is no optimum to converge to.
         with muted(ConvergenceWarning):
-            model._minimize(self.loss_, sample.X, targets, weights, progress, must_stream=not is_exact)
+            model._minimize(self.loss_, sample.X, targets, weights, progress)
         return model
 
     def _adopt(self, model: Self, stream: Stream) -> None:

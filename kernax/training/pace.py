@@ -76,7 +76,7 @@ class Pace(NamedTuple):
         return self.compiling + set_up + LEAST_PASSES * self._pass(task, plan)
 
     def wind_up(self, task: Task, plan: Plan) -> float:
-        """The time that a stopped solver takes to assess its answer: half a pass for steps, else up to two."""
+        """The time that a stopped solver takes to assess its answer."""
         if plan.method in (Method.SMO, Method.STREAMED_STEPS):  # these look at only some of the rows
             return 0
         return self._pass(task, plan) * (2 if plan.is_exact else 0.5)
