@@ -249,6 +249,14 @@ def test_crowded_centres_converge_cold_and_warm(seed, C, gamma):
     assert_allclose(model.objective_, best, rtol=0.01)
 
 
+def test_points_that_recur_with_other_targets_do_not_fill_a_batch():
+    X, y = regression()
+    X = np.sign(X)
+    model = KernelRegressor(gamma=GAMMA, C=30, solver="sgd", random_state=0).fit(X, y)
+    loss = LOSSES["epsilon_insensitive"]
+    assert_certified(model, true_objective(model, loss, X, y), minimum(loss, features(X, X, GAMMA), y, 30))
+
+
 def test_seed_decides_the_model():
     model, X, y = estimator_and_data("hinge", n_centers=40)
     first = model.fit(X, y).decision_function(X)

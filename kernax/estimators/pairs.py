@@ -32,7 +32,7 @@ from kernax.model import Model
 from kernax.solvers.dual.batch import Outcome
 from kernax.solvers.dual.problem import Problem
 from kernax.solvers.dual.solver import DualSolver
-from kernax.training.repeats import Distinct
+from kernax.training.repeats import Distinct, point_keys
 from kernax.training.run import begin_dual
 from kernax.training.task import Task
 
@@ -170,7 +170,7 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
 
             sigmoids = np.empty((0, 2))
             if self._wants_probabilities and not any(outcome.is_inseparable for outcome in outcomes):
-                observations = self._observations(X, sample_weight, distinct, by_class)
+                observations = self._observations(X, sample_weight, distinct)
                 importance = distinct.weights / factors[distinct.index]
                 progress.begin_stage("folds for the probabilities", FOLD_TOL * self.tol)
                 sigmoids = self._calibrate(solver, pairs, outcomes, groups, observations, importance)
@@ -192,11 +192,13 @@ class PairwiseClassifier(ClassifierMixin, SupportVectorMachine):
     def _wants_probabilities(self) -> bool:
         return bool(self.probability) and self.probability != "deprecated"
 
-    def _observations(self, X: Any, weights: np.ndarray, distinct: Distinct, ranks: np.ndarray) -> np.ndarray:
-        """How many independent observations each distinct row stands for. `ranks` is their shuffled order."""
+    def _observations(self, X: Any, weights: np.ndarray, distinct: Distinct) -> np.ndarray:
+        """How many independent observations each distinct row stands for."""
         counts = count_observations(weights, distinct.group)
         if counts.max() > 1 and self._has_feature_rows:
-            sample = select_rows(X, distinct.index[ranks < SAMPLE_ROWS])
+            # Random points, each with all the labels that it has.
+            rows = distinct.index[np.argsort(point_keys(X)[distinct.index])[:SAMPLE_ROWS]]
+            sample = select_rows(X, rows)
             if repeats_are_copies(sample, len(counts)):
                 return np.ones_like(counts)
         return counts

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from kernax._runtime.arrays import Array, chunks, is_resident, namespace, shuffle_runs, take
+from kernax._runtime.arrays import Array, chunks, is_resident, namespace, ranks_within, shuffle_runs, take
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,22 +90,33 @@ class Distinct:
 
 def merge_repeats(X: Array, y: np.ndarray, weights: np.ndarray, seed: int) -> Distinct:
     """Group the rows of positive weight that agree in X and in the 2-D y."""
-    keys = (_scramble(row_hashes(X) + np.uint64(seed)) << np.uint64(12)) | (
-        _scramble(row_hashes(y)) >> np.uint64(52)
-    )
-    kept = np.flatnonzero(weights > 0)
+    keys, kept = point_keys(X, seed), np.flatnonzero(weights > 0)
     order = kept[np.argsort(keys[kept], kind="stable")]
     is_first = np.append(True, keys[order[1:]] != keys[order[:-1]])
+    has_shared_points = not is_first.all()
+    if has_shared_points:
+        order = order[np.lexsort((row_hashes(y)[order], np.cumsum(is_first)))]
     suspects = np.flatnonzero(~is_first)
     for chunk in chunks(len(suspects), 1, 4096):  # equal hashes do not prove equal rows
         these, before = order[suspects[chunk]], order[suspects[chunk] - 1]
-        is_first[suspects[chunk]] = ((X[these] != X[before]).sum(axis=1) > 0) | (y[these] != y[before]).any(
-            axis=1
-        )
+        differs_in_x = (X[these] != X[before]).sum(axis=1) > 0
+        is_first[suspects[chunk]] = differs_in_x | (y[these] != y[before]).any(axis=1)
     group = np.full(len(weights), -1)
     group[order] = np.cumsum(is_first) - 1
     totals = np.add.reduceat(weights[order], np.flatnonzero(is_first))
-    return Distinct(order[is_first], totals, group, weights / totals[group])
+    distinct = Distinct(order[is_first], totals, group, weights / totals[group])
+    if not has_shared_points:
+        return distinct
+    # One point with several targets is now a run of rows. Runs would fill minibatches, so they are scattered.
+    keys = keys[distinct.index]
+    return distinct.reordered(
+        np.argsort(keys + _scramble(ranks_within(keys).astype(np.uint64)), kind="stable")
+    )
+
+
+def point_keys(X: Array, seed: int = 0) -> np.ndarray:
+    """A random number for each row, which is the same for equal rows."""
+    return _scramble(row_hashes(X) + np.uint64(seed)) << np.uint64(12)
 
 
 def keep_repeats(weights: np.ndarray, seed: int) -> Distinct:
