@@ -81,7 +81,7 @@ JOBS = {
     "sgd-2048": Job(by_steps(2048), 100000, 2, 1),
     "sgd-8192": Job(by_steps(8192), 30000, 2, 1),
     "sgd-huber": Job(KernelRegressor("huber", n_centers=1024, random_state=0).fit, 100000, 0, 1),
-    "partial-fit": Job(in_batches, 100000, 2, 1),
+    "partial-fit": Job(in_batches, 50000, 2, 1),
     "logistic": Job(KernelClassifier("logistic", solver="exact").fit, 9000, 2, 1),
     "joint-hinge": Job(KernelClassifier(solver="exact").fit, 9000, 10, 1),
     "gradient": Job(after_a_gradient_step, 9000, 0, 1),

@@ -20,6 +20,7 @@ HEADER = (
     "| Fit ratio | Predict ratio |\n|---|---|--:|--:|--:|--:|--:|---|--:|--:|"
 )
 
+REFERENCE = ("sklearn", "float64")
 TIMES = ("empty", "cold", "warm", "predict")
 
 
@@ -90,13 +91,13 @@ def row(name, label, result, verdict, ratios=("", "")):
     print_row(name, label, times, round(result["megabytes"]), verdict[1] + flags, *ratios)
 
 
-def race(name, folder):
+def race(name, folder, has_one_peer):
     """Print one case's rows, and return the fastest accurate peer's fit time and kernax's two ratios."""
     case, finished = CASES[name], {}
-    rivals = peers_for(case) if case.has_peers else []
+    rivals = peers_for(case)[: 1 if has_one_peer else None] if case.has_peers else []
     reference = stored_reference(name, folder) if case.estimator in ("SVC", "SVR") else None
     if reference is None and rivals and case.estimator != "KernelClassifier":
-        reference = finished[rivals[-1]] = run(name, *rivals[-1], folder)
+        reference = finished[REFERENCE] = run(name, *REFERENCE, folder)
     count_is_open = case.estimator in ("SVC", "SVR") and has_repeats(case, folder)
     accurate = []
     for peer in rivals:
@@ -120,9 +121,9 @@ def race(name, folder):
     return [best["warm"], *ratios] if accurate else None
 
 
-def race_all(names, folder):
+def race_all(names, folder, has_one_peer=False):
     print(HEADER)
-    results = {name: race(name, folder) for name in names}
+    results = {name: race(name, folder, has_one_peer) for name in names}
     svms = [found for name, found in results.items() if found and CASES[name].estimator in ("SVC", "SVR")]
     if long := [found for found in svms if found[0] >= 1]:
         fit, predict = (geometric_mean(found[i] for found in long) for i in (1, 2))

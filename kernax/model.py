@@ -75,7 +75,7 @@ class Model(PyTree):
         if namespace(X) is np:
             with jax.ensure_compile_time_eval(), jax.enable_x64(True):
                 return np.asarray(self._by_products(X))
-        if not is_table:
+        if getattr(X, "ndim", None) != 2:
             raise ValueError(
                 "This model needs float64, which a trace can switch on only for a 2-D array of rows. "
                 "Call jax.config.update('jax_enable_x64', True) first."

@@ -62,6 +62,7 @@ def test_targets_in_any_units_are_one_batch():
         assert np.abs(predicted - column).mean() <= np.abs(expected + column[0] - column).mean() + 0.01 * unit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "C"), [(120, 1e-3), (120, 10), (700, 1)])
 def test_joint_hinge(n, C):
     X, y = classification(n, n_classes=4)

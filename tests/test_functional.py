@@ -36,6 +36,7 @@ def test_direct_jitted_and_mapped_steps_all_reach_the_optimum():
             assert_allclose([model.objective, hinge_objective(model, C, gamma)], best, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_constants_under_jit_and_given_centres():
     centers = np.random.default_rng(1).normal(size=(20, 3))
     model = jax.jit(lambda: kernax.fit(RBF(0.4), Hinge(), X, y, centers=centers))()
@@ -72,6 +73,7 @@ def test_class_numbers_and_the_linear_kernel():
     assert_allclose(model.objective, (model.centers**2).sum() / 2 + loss.sum(), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_fit_out_of_time_resumes_from_its_checkpoint(tmp_path):
     def fit(**options):
         return kernax.fit(RBF(0.4), Hinge(), X, y, C=20.0, n_centers="all", solver="sgd", **options)

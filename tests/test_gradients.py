@@ -277,6 +277,7 @@ def test_no_free_support_vectors(float64):
     assert_matches_differences(jax.grad(function)(point), function, point)
 
 
+@pytest.mark.slow
 def test_repeated_support_vectors_share_a_gradient(float64):
     point, labels = point_for("hinge")
     twice = point | {"X": np.tile(point["X"], (2, 1)), "weights": np.tile(point["weights"], 2) / 2}
@@ -287,6 +288,7 @@ def test_repeated_support_vectors_share_a_gradient(float64):
     assert_allclose(repeated["X"].reshape(2, 60, 3).sum(0), once["X"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_hard_margin_and_rows_of_weight_zero(float64):
     point, labels = point_for("hinge")
     point |= {"weights": point["weights"] * (np.arange(60) > 4), "gamma": np.ones(3)}

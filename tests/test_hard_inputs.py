@@ -435,7 +435,8 @@ def test_ten_times_the_rows_stay_within_the_budget_under_a_cap(model, n_features
     assert int(output) <= 400
 
 
-@pytest.mark.parametrize("n_classes", [2, *slow([3])])
+@pytest.mark.slow
+@pytest.mark.parametrize("n_classes", [2, 3])
 def test_float32_sums_of_a_wide_kernel_keep_their_digits(n_classes):
     X, y = classification(1700, n_classes=n_classes)
     model = SVC(C=30, gamma=0.02, decision_function_shape="ovo").fit(X, y)

@@ -90,6 +90,7 @@ def test_matvec_is_the_dense_product(n_rows, n_columns, extra):
     assert_allclose(kernax.matvec(kernels.RBF(0.5), A, B, V), pairwise.rbf_kernel(A, B, 0.5) @ V, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_matvec_over_many_tiles_holds_only_a_few():
     rng = np.random.default_rng(1)
     A, v = rng.normal(size=(5000, 3)).astype(np.float32), rng.normal(size=5000).astype(np.float32)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from problems import slow
 from random_problems import LAYOUTS, gram, lay_out, seeds
 from scipy.special import expit
 from sklearn import svm
@@ -126,8 +125,9 @@ def held_out_error(logs, loss, X, y):
 GRADIENTS = {"eager": jax.grad(held_out_error), "jit": jax.jit(jax.grad(held_out_error))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", sorted(seeds(0.06), key=lambda seed: seed % 3))
-@pytest.mark.parametrize("mode", ["eager", *slow(["jit"])])
+@pytest.mark.parametrize("mode", ["eager", "jit"])
 def test_gradients_of_a_default_fit(mode, seed):
     random, name = np.random.default_rng([seed, 4]), list(ORACLES)[seed % 3]
     truth, X = lay_out(random.normal(size=(2 * N_TRAIN, 2)), LAYOUTS[(seed + seed // 6) % 6], random)

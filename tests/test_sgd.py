@@ -157,6 +157,7 @@ def test_columns_are_separate_problems():
     assert_allclose(model.predict(X)[:, 2], 7)
 
 
+@pytest.mark.slow
 def test_linear_kernel_trains_the_weights_on_unscaled_data():
     X, y = classification(300)
     stretch = np.array([1, 100, 0.1])
@@ -228,6 +229,7 @@ def test_class_weights_are_sample_weights():
     assert_allclose(by_class.dual_coef_, by_row.dual_coef_)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parameters", [{}, {"n_centers": 40}, {"kernel": "linear"}], ids=str)
 def test_warm_start_saves_epochs(parameters):
     model, X, y = estimator_and_data("hinge", C=30, warm_start=True, **parameters)

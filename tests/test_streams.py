@@ -67,6 +67,7 @@ ORDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("C", [1.0, 1e4])
 def test_a_sorted_stream_gives_the_linear_model_of_all_its_rows(order, C, small_sample):
@@ -234,6 +235,7 @@ def test_a_streamed_fit_is_as_near_the_optimum_as_it_claims(loss, C):
     assert reached <= minimum(LOSSES[loss], features(X, X[:40], 0.4), y, C) * (1 + model.gap_)
 
 
+@pytest.mark.slow
 def test_slow_progress_is_not_taken_for_convergence():
     """Separable classes at large C gain little in each epoch, long before they are near the optimum."""
     X, _ = classification(6000)

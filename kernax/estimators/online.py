@@ -10,7 +10,6 @@ import copy
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy import sparse
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
@@ -82,13 +81,12 @@ class OnlineRiskMinimizer(RiskMinimizer):
             n_rows = max(self._n_rows_seen, len(rows))  # the fit counted repeated rows once
             self._stream = Stream(Sample(self.model_.centers, y[rows], weights[rows]), n_rows, n_rows)
         elif self.plan_.basis == BasisKind.FEATURES and is_classifier(self):
-            totals = np.bincount(y, weights)
-            share = sparse.csc_array((weights / totals[y], (y, np.arange(len(y)))))
-            runs = chunks(len(y), X.shape[1], 2**22)
-            means = sum(dense(share[:, run] @ select_rows(X, np.arange(run.start, run.stop))) for run in runs)
-            self._stream = Stream(
-                Sample(np.asarray(means), np.arange(len(totals)), totals), self._n_rows_seen
-            )
+            step = max(X.shape[0] * X.shape[1] // Hardware.current().sizes.chunk_entries, 1)
+            some = np.flatnonzero(weights)[::step]
+            rows, classes = dense(select_rows(X, some)), np.unique(y[some])
+            means = [rows[y[some] == own].mean(0, dtype=float) for own in classes]
+            sample = Sample(np.array(means), classes, np.bincount(y, weights)[classes])
+            self._stream = Stream(sample, self._n_rows_seen)
 
     def _learn(self, X: Any, y: np.ndarray, weights: np.ndarray, progress: Progress) -> None:
         if not self._has_feature_rows or np.isinf(self.C):
