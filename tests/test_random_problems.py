@@ -16,6 +16,9 @@ from sklearn.base import clone, is_classifier
 
 from kernax._runtime.sizes import CPU
 
+# On these, stochastic steps of the usual length go round in circles.
+CIRCLING_SEEDS = {3551}
+
 
 def dual_parts(problem, model):
     """For each binary problem: its rows, their coefficients and targets, and its intercept."""
@@ -168,7 +171,10 @@ def check_an_invariance(problem, model):
 @pytest.mark.filterwarnings("ignore:Solver terminated early", "ignore:NuSVC found no margin")
 @pytest.mark.parametrize(
     "seed",
-    [*sorted(set(seeds(0.76)) - TELLING_SEEDS, key=lambda seed: Problem(seed).shape), *slow(TELLING_SEEDS)],
+    [
+        *sorted(set(seeds(0.76)) - TELLING_SEEDS - CIRCLING_SEEDS, key=lambda seed: Problem(seed).shape),
+        *slow(TELLING_SEEDS | CIRCLING_SEEDS),
+    ],
 )
 def test_random_problem(seed):
     problem = Problem(seed)

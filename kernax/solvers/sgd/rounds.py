@@ -39,6 +39,10 @@ class Search(NamedTuple):
     """For each problem, how far the scores are expected to move in a round."""
     dual_sizes: Array
     """Each row's cost times its pull, at the start."""
+    last_gap: Array
+    """At the start of the last round."""
+    caution: Array
+    """What the steps are divided by, for the rounds that have gained nothing."""
 
 
 def solve_sgd(
@@ -113,7 +117,9 @@ def _start(
         is_finished=jnp.bool_(False),
         status=Status.initial(y.dtype),
     )
-    return risk.replace(basis=None), Search(state, risk.typical_residual, dual_sizes)
+    return risk.replace(basis=None), Search(
+        state, risk.typical_residual, dual_sizes, unknown.max(), jnp.ones((), y.dtype)
+    )
 
 
 @compiled("optimizer")
@@ -145,8 +151,11 @@ def _next_round(
         max_epochs=max_epochs,
         batch_length=batch_length(risk.basis),
     )
-    # The theory allows an overshoot of 1, and since rows at a bound do not move, 2 has proved safe.
-    damping = jnp.maximum(solver.overshoot() / 2, 1) ** 0.5
+    # The theory allows an overshoot of 1. Rows at a bound do not move, so 2 is nearly always safe.
+    # Where it is not, the steps go round in circles, and a whole round leaves the gap as it was.
+    gap = state.best.gap.max()
+    caution = jnp.where(gap > 0.9 * search.last_gap, jnp.minimum(1.5 * search.caution, 4), search.caution)
+    damping = caution * jnp.maximum(solver.overshoot() / 2, 1) ** 0.5
     state = state._replace(
         optimizer_state=solver.optimizer.start(state.current),
         n_steps=jnp.minimum(state.n_steps, solver.n_batches),  # so the averages start afresh
@@ -154,7 +163,7 @@ def _next_round(
     )
     primal_step, dual_step = jnp.minimum(solver.primal_step / damping, 1), solver.dual_step / damping
     solver = solver.replace(risk=None, primal_step=primal_step, dual_step=dual_step)
-    return solver, search._replace(state=state, radius=radius)
+    return solver, search._replace(state=state, radius=radius, last_gap=gap, caution=caution)
 
 
 def secant_curvature(loss: Loss, y: Array, scores: Array, radius: Array) -> Array:
