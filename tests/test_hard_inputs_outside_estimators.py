@@ -96,10 +96,10 @@ def test_every_row_twice_and_one_pair_opposed(fit, slack):
     assert_allclose(fit(RBF(0.5), Hinge(), X, y)(X), expected, atol=slack)
 
 
-def test_hard_margin_on_classes_that_overlap(fit):
+def test_hard_margin_on_classes_that_overlap():
     X, y = classification()
     with pytest.raises(ValueError, match="cannot be separated"):
-        fit(Linear(), Hinge(), X, y, C=np.inf)
+        kernax.fit(Linear(), Hinge(), X, y, C=np.inf)
 
 
 def test_zero_and_whole_number_weights(fit, slack):

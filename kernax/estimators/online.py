@@ -211,9 +211,12 @@ class OnlineRiskMinimizer(RiskMinimizer):
             max_iter=None if is_exact else REVIEW_EPOCHS,
         )
         targets, weights = self._targets(sample.y), self._scaled(sample).weights
+        # Streamed steps are the dearer, but learn a rare feature's weight in far fewer epochs.
         # The rows so far may lack a class, and then there is no optimum to converge to.
         with muted(ConvergenceWarning):
-            model._minimize(self.loss_, sample.X, targets, weights, progress)
+            model._minimize(
+                self.loss_, sample.X, targets, weights, progress, must_stream=self._has_feature_weights
+            )
         return model
 
     def _adopt(self, model: Self, stream: Stream) -> None:

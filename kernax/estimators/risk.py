@@ -46,6 +46,7 @@ class RiskMinimizer(Stoppable, KernelEstimator):
         progress: Progress,
         *,
         class_factors: Array = 1.0,
+        must_stream: bool = False,
     ) -> np.ndarray:
         """Fit y as it stands, and return the rows that are centres."""
         loss.validate()
@@ -61,7 +62,9 @@ class RiskMinimizer(Stoppable, KernelEstimator):
             self.optimizer,
         )
         centers, budget = self._centers_to_use(X), budget_in_bytes(self.memory_budget)
-        is_streamed = self._has_feature_rows and should_stream(X, y.shape, self.C, options, budget)
+        is_streamed = must_stream or (
+            self._has_feature_rows and should_stream(X, y.shape, self.C, options, budget)
+        )
         source, distinct = self._prepare(
             X,
             y.codes if isinstance(y, ClassColumns) else y,

@@ -5,13 +5,16 @@ import dataclasses
 import numpy as np
 
 from kernax._runtime.arrays import FLOAT32, FLOAT64, bucket
-from kernax._runtime.machine import Machine
+from kernax._runtime.machine import MEGABYTE, Machine
 from kernax.kernels import Linear
 from kernax.matrices.host import HostKernel
 from kernax.matrices.source import TableSource
 from kernax.solvers.dual.solver import MANY_PROBLEMS
 from kernax.training.plan import BasisKind, Method, Plan, Storage
 from kernax.training.task import Task
+
+# Tiles, blocks of working sets, and what the allocator holds back from them.
+CPU_WORKING_BYTES = 128 * MEGABYTE
 
 
 def plan_memory(task: Task, plan: Plan, machine: Machine) -> Plan:
@@ -24,8 +27,9 @@ def plan_memory(task: Task, plan: Plan, machine: Machine) -> Plan:
     machine = machine.set_aside("preconditioner", plan.rank * bytes_per_rank)
     # The rows are copied as they are gathered, and again, in float64, into the model.
     machine = machine.set_aside("model", source.size * source.row_length * (itemsize + FLOAT64.itemsize))
-    if machine.hardware.is_gpu:
-        machine = machine.set_aside("tiles and working sets", machine.budget // 2)
+    # A GPU's tiles grow with the budget, and a CPU's are sized for its cache.
+    working = machine.budget // 2 if machine.hardware.is_gpu else min(machine.budget // 4, CPU_WORKING_BYTES)
+    machine = machine.set_aside("working space", working)
 
     room, matrix_bytes = int(min(machine.free, task.options.cache_bytes)), itemsize * length**2
     storage = _storage(task, plan, machine, fits=matrix_bytes <= room)
