@@ -111,7 +111,9 @@ def empty_cache(matrix: KernelMatrix, room: int, n_problems: int) -> NoCache | P
     n_columns = max(length / (2 if matrix.kernel.contains(HostKernel) else 6), MIN_PAGES / 2)
     n_pages = int(min(length * n_columns, room / matrix.dtype.itemsize)) // page
     index_entries = length**2 / page
-    if n_pages < MIN_PAGES or 4 * index_entries > n_pages * page:
+    # With a small share of the columns, pages are overwritten before they are read, which is worse than none.
+    is_too_small = n_pages < MIN_PAGES or n_pages * page < length * min(length / 16, MIN_PAGES / 2)
+    if is_too_small or 4 * index_entries > n_pages * page:
         return NoCache()
     return _empty(n_pages, page, length, matrix.dtype)
 
