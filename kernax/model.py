@@ -19,6 +19,7 @@ from kernax._runtime.arrays import (
     widest_float,
 )
 from kernax._runtime.compiling import is_traced
+from kernax._runtime.hardware import choose_hardware, using
 from kernax._runtime.machine import budget_in_bytes
 from kernax._runtime.pytree import PyTree, static
 from kernax.kernels import Kernel
@@ -65,11 +66,12 @@ class Model(PyTree):
         X = X if is_direct or sparse.issparse(X) else as_rows(X)
         needs_float64 = self._needs_float64 and widest_float() != FLOAT64
         is_table = all(getattr(rows, "ndim", None) == 2 for rows in (X, self.centers))
-        if not is_traced(self, X) and (is_direct or (is_table and device_namespace(self, X) is np)):
+        if not is_traced(self, X) and (is_direct or (is_table and device_namespace(self.centers, X) is np)):
             if not (is_direct or sparse.issparse(X)):
                 check_pair(self.kernel, X, dense(self._predictor.centers[:1]) if len(self.coef) else X)
-            values = self.kernel_sums(X, budget_in_bytes(None)) + np.asarray(self.intercept)
-            return values if needs_float64 else as_jax(values.astype(self._dtype_for(X)))
+            with using(choose_hardware(None, self.coef)):
+                values = self.kernel_sums(X, budget_in_bytes(None)) + np.asarray(self.intercept)
+                return values if needs_float64 else as_jax(values.astype(self._dtype_for(X)))
         if not needs_float64 or namespace(self) is not np:
             return self._by_products(X)
         if namespace(X) is np:
