@@ -58,8 +58,8 @@ class _Table:
 
     def __call__(self, result):
         self.rates = result.get("rates", self.rates)
-        if self.rates and "entries" in result:  # float32's accuracy takes three 16-bit products
-            each = max(6 * result["features"] / self.rates["bfloat16"], 1 / self.rates["exp"])
+        if self.rates and "entries" in result:  # float32's accuracy takes six bfloat16 products
+            each = max(12 * result["features"] / self.rates["bfloat16"], 1 / self.rates["exp"])
             result = result | {"floor": result["entries"] * each}
         times = (f"{result[key]:.3g}" if key in result else "" for key in ("cold", "warm", "target", "floor"))
         print_row(

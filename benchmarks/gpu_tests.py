@@ -20,7 +20,7 @@ OWN = [
     "test_fused_product.py -k 'not accurate'",
     "test_descent.py",
 ]
-# These run on the card because it is the default device: first as users get them, then in plain XLA.
+# These run on the card because it is the default device: first as users get them, then fused.
 GENERAL = ["svm", "ridge", "sgd", "functional", "gradients", "exact", "kernels", "scale"]
 # Imports are lazy only from Python 3.15, which a GPU's machine may lack.
 QUICK = ["-m", "not slow", "-k", "not leaves_scikit_learn"]
@@ -60,11 +60,11 @@ def _jobs(is_rehearsal):
     for selection in OWN:
         arguments = ["--confcutdir", "tests/gpu", *shlex.split(f"tests/gpu/{selection}")]
         yield Job(selection, functools.partial(_run_pytest, arguments, False), 400 if is_rehearsal else 240)
-    for is_fused in (True,) if is_rehearsal else (True, False):
+    for is_fused in (False,) if is_rehearsal else (False, True):
         for name in GENERAL:
             arguments = [f"tests/test_{name}.py", *QUICK, *["--collect-only"] * is_rehearsal]
             run = functools.partial(_run_pytest, arguments, is_fused)
-            yield Job(f"{name}{', plain' * (not is_fused)}", run, 300, f"general {is_fused}")
+            yield Job(f"{name}{', fused' * is_fused}", run, 300, f"general {is_fused}")
 
 
 def _show(result):

@@ -17,11 +17,10 @@ from problems import classification
 from sklearn.base import clone
 
 import kernax
-from kernax._runtime.hardware import HOPPER, Hardware, choose_hardware, using
+from kernax._runtime.hardware import Hardware, choose_hardware, using
 from kernax._runtime.machine import budget_in_bytes
 from kernax._runtime.sizes import GPU
 from kernax.bases.blocks import block_length, preconditioner_bytes
-from kernax.kernels.inner_products import inner_products
 
 X, y = classification()
 
@@ -79,22 +78,9 @@ def test_fused_kernels_are_chosen_by_compute_capability(capability, is_fused, mo
     card = SimpleNamespace(platform="gpu", compute_capability=capability)
     monkeypatch.setattr("kernax._runtime.hardware._find", lambda _: (card,))
     monkeypatch.delenv("KERNAX_FUSED", raising=False)
-    assert Hardware.of("gpu").is_fused == is_fused
-    monkeypatch.setenv("KERNAX_FUSED", "0")
     assert not Hardware.of("gpu").is_fused
-
-
-def test_float16_halves_give_float32s_inner_products_at_any_scale():
-    random = np.random.default_rng(0)
-    rows = random.standard_normal((80, 200)) * 10 ** random.uniform(-4, 0, 200)
-    rows = (rows * 10 ** random.uniform(-12, 12, (80, 1))).astype(np.float32)
-    rows[0] = 0
-    exact, norms = rows.astype(float) @ rows.T.astype(float), np.linalg.norm(rows.astype(float), axis=1)
-    with using(Hardware.of("cpu")._replace(is_gpu=True, capability=HOPPER)):
-        assert "f16" in str(jax.make_jaxpr(inner_products)(rows, rows))
-        found, tangent = jax.jvp(inner_products, (rows, rows), (rows, 2 * rows))
-    assert np.all(np.abs(found - exact) <= 1e-6 * np.outer(norms, norms))
-    assert np.all(np.abs(tangent - 3 * exact) <= 3e-6 * np.outer(norms, norms))
+    monkeypatch.setenv("KERNAX_FUSED", "1")
+    assert Hardware.of("gpu").is_fused == is_fused
 
 
 def test_rows_on_the_device_in_use_keep_its_settings(monkeypatch):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from kernax._runtime.arrays import FLOAT64, Array, is_resident, widest_float
@@ -39,7 +40,7 @@ class Hardware(NamedTuple):
     def of(cls, choice: DeviceChoice) -> "Hardware":
         devices = _find(choice)
         capability = _capability(devices[0])
-        is_fused = capability >= AMPERE and os.environ.get("KERNAX_FUSED") != "0"
+        is_fused = capability >= AMPERE and os.environ.get("KERNAX_FUSED") == "1"
         return cls(devices, devices[0].platform != "cpu", is_fused, capability)
 
     @classmethod
@@ -67,14 +68,18 @@ class Hardware(NamedTuple):
     def sharding(self, by_rows: bool) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(ROWS) if by_rows else PartitionSpec())
 
-    def suits_tensor_cores(self, X: Array, Z: Array) -> bool:
-        """Whether three float16 products of these rows are quicker than one in float32.
+    def precision_for(self, X: Array, Z: Array) -> lax.Precision | lax.DotAlgorithmPreset:
+        """The quickest way to the inner products of these rows that keeps all their digits.
 
-        They are on data-centre cards (A100, H100, B200), whose tensor cores are by far the faster.
+        Six bfloat16 products on tensor cores do the work of one in float32. They are the quicker on
+        data-centre cards (A100, H100, B200), and the slower on the others.
         """
         has_fast_cores = self.capability in (AMPERE, HOPPER) or self.capability[0] == 10
         is_long = X.dtype == Z.dtype == np.float32 and X.shape[-1] >= TENSOR_CORE_FEATURES
-        return has_fast_cores and is_long and min(len(X), len(Z)) >= 64
+        is_block = min(len(X), len(Z)) >= 64
+        if has_fast_cores and is_long and is_block:
+            return lax.DotAlgorithmPreset.BF16_BF16_F32_X6
+        return lax.Precision.HIGHEST
 
 
 _in_use: contextvars.ContextVar[Hardware | None] = contextvars.ContextVar("hardware", default=None)

@@ -61,7 +61,7 @@ def passes_trial(
     card = hardware.devices[0].device_kind
     warn(
         f"The fused {name} {fault} on {card} with JAX {jax.__version__}, so plain XLA runs in its place. "
-        "Set KERNAX_FUSED=0 to leave the fused kernels out.",
+        "Unset KERNAX_FUSED to leave the fused kernels out.",
         RuntimeWarning,
     )
     return False

@@ -1,6 +1,7 @@
 """k(X, Z) @ V in one GPU kernel, whose tiles never leave the registers.
 
-This file lays out the operands, and `strips` is the kernel.
+Tensor cores multiply bfloat16, which has 8 bits. A float32 is the sum of three such pieces, and six of the
+nine products of pieces give float32's accuracy. This file lays out the operands, and `strips` is the kernel.
 """
 
 import functools
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from kernax._runtime.arrays import Array
 from kernax._runtime.hardware import Hardware
@@ -17,7 +19,6 @@ from kernax.fused.launch import launch, passes_trial
 from kernax.fused.tiling import BROADEST, Tiling, choose_tiling
 from kernax.kernels import Kernel
 from kernax.kernels.euclidean import EuclideanKernel, needs_differences
-from kernax.kernels.inner_products import float16_factors
 
 # Past either of these, arithmetic outweighs writing each tile and reading it back, so XLA does as well.
 MOST_FEATURES, MOST_VECTORS = 128, 60
@@ -96,13 +97,10 @@ def fused_matvec(
     metric = kernel.metric if isinstance(kernel, EuclideanKernel) else 1.0
     if by_differences:
         of_rows, of_columns = ((rows * jnp.sqrt(metric)).T for rows in (X, Z))
-        factors = []
+        pieces = []
     else:
-        (left, x_unit), (right, z_unit) = float16_factors(X, Z * metric)
-        of_rows, of_columns = (
-            jnp.stack([jnp.sum(rows * metric * rows, 1), unit]) for rows, unit in ((X, x_unit), (Z, z_unit))
-        )
-        factors = [_in_runs(left), _in_tiles(_in_runs(right), tiling.width)]
+        of_rows, of_columns = (jnp.sum(rows * metric * rows, 1)[None] for rows in (X, Z))
+        pieces = [_pieces(X), _in_tiles(_pieces(Z * metric), tiling.width)]
     vectors = _pad(_pad(V.astype(jnp.float32), 0, tiling.width), 1, breadth).T.reshape(n_groups, breadth, -1)
     # A group's vectors travel through the pipeline together with the rest of what a column needs.
     lines = _pad(jnp.concatenate([vectors, jnp.tile(of_columns, (n_groups, 1, 1))], axis=1), 1, 4)
@@ -118,7 +116,7 @@ def fused_matvec(
         grid=(n_groups, n_segments, n_bands),
         grid_names=("group", "segment", "band"),
         kernel_name="fused_product",
-    )(sizes, numbers, of_rows, of_columns, *factors)
+    )(sizes, numbers, of_rows, of_columns, *pieces)
     return sums[:, :, :n_vectors, :n_rows].sum((0, 1), dtype=V.dtype).T
 
 
@@ -127,13 +125,19 @@ def _pad(array: Array, axis: int, multiple: int, mode: str = "constant") -> Arra
     return jnp.pad(array, [(0, extra * (a == axis)) for a in range(array.ndim)], mode)
 
 
-def _in_runs(rows: Array) -> Array:
-    """The rows cut into runs of features, as runs × rows × features."""
+def _pieces(rows: Array) -> Array:
+    """Three bfloat16 pieces that add up to `rows`, each cut into runs of features, all on one axis."""
     depth = 16 if rows.shape[1] <= 16 else 32
-    return _pad(rows, 1, depth).reshape(len(rows), -1, depth).swapaxes(0, 1)
+    rest, pieces = _pad(rows, 1, depth).reshape(len(rows), -1, depth).swapaxes(0, 1), []
+    for _ in range(3):
+        # Not a cast and back, which XLA would be free to drop.
+        rounded = lax.reduce_precision(rest, exponent_bits=8, mantissa_bits=7)
+        pieces.append(rounded.astype(jnp.bfloat16))
+        rest = rest - rounded
+    return jnp.concatenate(pieces)
 
 
-def _in_tiles(runs: Array, width: int) -> Array:
+def _in_tiles(pieces: Array, width: int) -> Array:
     """Each tile as one matrix in one stretch of memory, which is all that Ampere's copies can move."""
-    n_runs, _, depth = runs.shape
-    return runs.reshape(n_runs, -1, width, depth).swapaxes(0, 1).reshape(-1, n_runs * width, depth)
+    n_runs, _, depth = pieces.shape
+    return pieces.reshape(n_runs, -1, width, depth).swapaxes(0, 1).reshape(-1, n_runs * width, depth)

@@ -18,10 +18,14 @@ from kernax.fused.launch import is_interpreted
 from kernax.fused.tiling import STRIP, Tiling
 from kernax.kernels.euclidean import EuclideanKernel
 
+# Each piece of Z, with the pieces of X that it meets. Tensor cores round towards zero, so the largest
+# product comes last.
+PIECE_PAIRS = ((2, (0,)), (1, (1, 0)), (0, (2, 1)), (0, (0,)))
+
 type Ref = Any
 """An array in the card's global or shared memory."""
 type Multiply = Callable[[int, Ref], Array]
-"""The inner products of a strip, given by its number, with a tile of Z's float16 factor."""
+"""The inner products of a strip, given by its number, with a tile of Z's pieces."""
 
 
 def entries(kernel: Any, *terms: Array) -> Array:
@@ -39,34 +43,38 @@ class Program:
     tiling: Tiling
 
     def __call__(self, sizes: Ref, numbers: Ref, of_rows: Ref, of_columns: Ref, *rest: Ref) -> None:
-        """`of_rows` holds X's squared norms and units or, if there are no factors, its features.
+        """`of_rows` holds X's squared norms or, if there are no pieces, its features.
 
         `of_columns` holds, for each group and tile, the group's vectors and then the same of Z.
         """
-        *factors, sums = rest
-        work = functools.partial(self._sum_segment, sizes, numbers, of_rows, of_columns, factors[1:], sums)
+        *pieces, sums = rest
+        work = functools.partial(self._sum_segment, sizes, numbers, of_rows, of_columns, pieces[1:], sums)
         with jax.enable_x64(False):  # here and not around the launch, since `vmap` traces this again later
-            if not factors:
+            if not pieces:
                 work(None)
             elif self.hardware.capability == HOPPER:
-                self._with_wgmma(factors[0], work)
+                self._with_wgmma(pieces[0], work)
             else:
-                self._with_mma(factors[0], work)
+                self._with_mma(pieces[0], work)
 
     @property
     def _layout(self) -> Any:
         """Of a tile in registers."""
         is_hopper = self.hardware.capability == HOPPER
-        return plgpu.Layout.WGMMA if is_hopper else plgpu.Layout.MMA_ACC(jnp.float16)
+        return plgpu.Layout.WGMMA if is_hopper else plgpu.Layout.MMA_ACC(jnp.bfloat16)
 
     def _strips(self) -> list[Any]:
         top = lax.axis_index("band") * self.tiling.height
         return [pl.ds(top + number * STRIP, STRIP) for number in range(self.tiling.n_strips)]
 
-    def _runs(self, z: Ref) -> Iterator[Ref]:
-        """Each run of features in a tile, transposed."""
-        for top in range(0, z.shape[0], self.tiling.width):
-            yield z.at[pl.ds(top, self.tiling.width)].transpose((1, 0))
+    def _pairs(self, z: Ref) -> Iterator[tuple[Ref, list[int]]]:
+        """`PIECE_PAIRS` for each run of features: that run of the tile, transposed, and its partners."""
+        width = self.tiling.width
+        n_runs = z.shape[0] // width // 3
+        for piece, partners in PIECE_PAIRS:
+            for run in range(n_runs):
+                own = z.at[pl.ds((piece * n_runs + run) * width, width)]
+                yield own.transpose((1, 0)), [partner * n_runs + run for partner in partners]
 
     def _with_wgmma(self, left: Ref, work: Callable[[Multiply], None]) -> None:
         """Hopper's tensor cores read both factors from shared memory."""
@@ -77,8 +85,9 @@ class Program:
             plgpu.barrier_wait(arrived)
 
             def multiply(strip: int, z: Ref, total: Ref) -> Array:
-                for i, run in enumerate(self._runs(z)):
-                    plgpu.wgmma(total, x.at[strip, i], run)
+                for factor, partners in self._pairs(z):
+                    for i in partners:
+                        plgpu.wgmma(total, x.at[strip, i], factor)
                 return total[...]
 
             accumulator = plgpu.ACC((STRIP, self.tiling.width), jnp.float32)
@@ -99,8 +108,10 @@ class Program:
 
         def multiply(strip: int, z: Ref) -> Array:
             total = plgpu.layout_cast(jnp.zeros((STRIP, self.tiling.width), jnp.float32), self._layout)
-            for own, run in zip(x[strip], self._runs(z), strict=True):
-                total = mma(total, own, plgpu.load(run, layout=rhs))
+            for run, partners in self._pairs(z):
+                factor = plgpu.load(run, layout=rhs)
+                for i in partners:
+                    total = mma(total, x[strip][i], factor)
             return total
 
         work(multiply)
@@ -132,9 +143,9 @@ class Program:
 
             def tile(strip: int) -> Array:
                 if multiply:
-                    xx, x_unit = (spread(vector, 0) for vector in own[strip])
-                    xz = multiply(strip, *z) * x_unit * across(breadth + 1)
-                    return restated(entries, kernel, xz, xx, across(breadth))
+                    return restated(
+                        entries, kernel, multiply(strip, *z), spread(own[strip][0], 0), across(breadth)
+                    )
                 gaps = (spread(x, 0) - across(breadth + f) for f, x in enumerate(own[strip]))
                 return restated(entries, kernel, functools.reduce(jnp.add, (gap * gap for gap in gaps)))
 

@@ -8,10 +8,14 @@ import numpy as np
 
 from kernax._runtime.arrays import Array, namespace
 from kernax._runtime.checks import require
+from kernax._runtime.hardware import Hardware
 from kernax._runtime.pytree import static
 from kernax.kernels.base import Kernel, StationaryKernel, VectorKernel
 from kernax.kernels.featurewise import reduce_features
-from kernax.kernels.inner_products import inner_products
+
+
+def _inner_products(X: Array, Z: Array) -> Array:
+    return jnp.matmul(X, Z.T, precision=Hardware.current().precision_for(X, Z))
 
 
 class EuclideanKernel(VectorKernel):
@@ -25,7 +29,7 @@ class EuclideanKernel(VectorKernel):
         raise NotImplementedError
 
     def __call__(self, X: Array, Z: Array) -> Array:
-        xz = inner_products(X, Z * self.metric)
+        xz = _inner_products(X, Z * self.metric)
         return self.formula(xz, self._squared_norms(X), self._squared_norms(Z).T)
 
     def _squared_norms(self, X: Array) -> Array:
@@ -109,7 +113,7 @@ class DistanceKernel(EuclideanKernel, StationaryKernel):
         # X's stay outside it: their sum is what makes XLA fuse the profile with the product.
         left = jnp.pad(X, ((0, 0), (0, 1)), constant_values=1)
         right = jnp.hstack([-2 * self.metric * Z, self._squared_norms(Z)])
-        return self.profile(_non_negative(self._squared_norms(X) + inner_products(left, right)))
+        return self.profile(_non_negative(self._squared_norms(X) + _inner_products(left, right)))
 
 
 class RBF(DistanceKernel):

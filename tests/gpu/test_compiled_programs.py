@@ -141,4 +141,4 @@ def test_long_rows_use_tensor_cores_where_those_are_quicker(card):
     with posing_as(card, is_fused=False):
         traced = trace_for(card, lambda X: kernax.matvec(kernels.RBF(0.1), X, X, X[:, 0]), X)
         built = assert_sound("product", traced, card, budget_in_bytes(None))
-    assert ("f16[" in built.hlo) == (card.capability in (AMPERE, HOPPER, (10, 0)))
+    assert ("bf16" in built.hlo.lower()) == (card.capability in (AMPERE, HOPPER, (10, 0)))
