@@ -16,6 +16,8 @@ class Sizes:
     """Up to here, SMO is usually done before the first two sizes of a growing model would be."""
     support_per_center: int = 6
     """Steps on m centres take about as long as SMO does with this many times m support vectors."""
+    support_per_blocked_center: int = 32
+    """The same past `whole_centers`, where steps need far more epochs, against SMO to their tolerance."""
     newton_effort: int = 3
     """A row costs Newton's method this many times what a support vector costs SMO."""
     epochs_before_exact: int = 256
@@ -101,6 +103,8 @@ class Sizes:
     """A problem up to this long is quickest as a single working set."""
     working_set: int = 1152
     """Half this needs more passes over the rows, and twice this has a block too big for the cache."""
+    undivided_rows: int = 27648
+    """Up to here, starting from cells of neighbours saves less time than compiling for them takes."""
     shared_cores_rows: int = 18432
     """Problems up to this long spend much of their time in SMO, on one core, so they run side by side."""
     variables_per_thread: int = 1728
@@ -140,5 +144,7 @@ GPU = Sizes(
     work_per_step=float("inf"),
     # The fused loop holds a working set in registers, and an H100 has half this many multiprocessors.
     whole_problem=1152,
+    # Cells have yet to be timed on a card, which would wait while the host cuts them.
+    undivided_rows=sys.maxsize,
     lanes=264,
 )

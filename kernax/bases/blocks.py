@@ -1,11 +1,11 @@
 """Arranging many centres in blocks of neighbours, so that no matrix is centres × centres."""
 
-import jax
 import numpy as np
 
-from kernax._runtime.arrays import Array, on_host, take
+from kernax._runtime.arrays import Array, take
 from kernax._runtime.hardware import Hardware
 from kernax._runtime.machine import Machine
+from kernax.matrices.neighbours import as_points, halve
 from kernax.matrices.source import Source
 
 
@@ -41,23 +41,6 @@ def order_in_blocks(source: Source, centers: Array, block: int | None) -> Array:
     rows = source.rows if source.given_centers is None else source.given_centers
     if source.is_traced or block is None:
         return np.arange(len(centers))
-    points = on_host(take(jax.tree.leaves(rows)[0], centers)).reshape(len(centers), -1)
-    metric = getattr(source.kernel, "metric", 1.0)
-    points = ((points - points.mean(0)) * np.sqrt(metric)).astype(np.float32)
+    points = as_points(source.kernel, take(rows, centers))
     shuffled = np.random.default_rng(0).permutation(len(centers))
-    return np.concatenate([shuffled[:block], *_halve(points, shuffled[block:], block)])
-
-
-def _halve(points: np.ndarray, members: np.ndarray, block: int) -> list[np.ndarray]:
-    """Cut across the direction of greatest spread, again and again, at whole numbers of blocks."""
-    if len(members) <= block:
-        return [members]
-    centred = points[members] - points[members].mean(0)
-    # Directions count, not lengths, so that a few distant points do not choose the cut.
-    centred /= np.linalg.norm(centred, axis=1, keepdims=True) + np.finfo(np.float32).tiny
-    along = centred @ centred[0]
-    for _ in range(8):
-        along = centred @ (along @ centred) / len(members)
-        along /= np.abs(along).max() or 1
-    ranked, cut = members[np.argsort(along, kind="stable")], -(-len(members) // block) // 2 * block
-    return _halve(points, ranked[:cut], block) + _halve(points, ranked[cut:], block)
+    return np.concatenate([shuffled[:block], *halve(points, shuffled[block:], block)])

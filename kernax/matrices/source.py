@@ -34,6 +34,7 @@ from kernax._runtime.hardware import Hardware
 from kernax._runtime.machine import Machine
 from kernax.kernels import Kernel
 from kernax.matrices.buffers import build_matrix, find_origin, to_buffer, typical_row
+from kernax.matrices.gaps import with_gaps_closed
 from kernax.matrices.matrix import KernelMatrix, rounding
 from kernax.matrices.padding import padded_width, widen_kernel
 from kernax.matrices.sparse import canonical, dense, is_wide, split_features
@@ -166,10 +167,21 @@ class Source:
             error = jnp.where(worst <= 2 * tol * largest_entry, typical, worst)
             yield self.matrix(self.widest_dtype, centers).replace(entry_error=error)
             return
-        typical, worst, largest_entry = self.float32_errors if tol else NOT_WORTH_TRYING
-        if worst <= 2 * tol * largest_entry:
-            yield self.matrix(FLOAT32, centers).replace(entry_error=typical)
+        if tol and (source := self._fit_for_float32(tol, may_move_rows=centers is None)):
+            yield source.matrix(FLOAT32, centers).replace(entry_error=source.float32_errors.typical)
         yield self.matrix(FLOAT64, centers)
+
+    def _fit_for_float32(self, tol: float, may_move_rows: bool) -> "Source | None":
+        """This source or one with the same matrix, if float32 is accurate enough for it."""
+        _, worst, largest_entry = self.float32_errors
+        if worst <= 2 * tol * largest_entry:
+            return self
+        if not (may_move_rows and self.may_use_float32 and isinstance(self.rows, np.ndarray)):
+            return None
+        if (rows := with_gaps_closed(self.kernel, self.rows, self.index)) is None:
+            return None
+        closer = dataclasses.replace(self, rows=rows, index=np.arange(self.size), shift=None)
+        return closer._fit_for_float32(tol, may_move_rows=False)
 
     @functools.cached_property
     def float32_errors(self) -> EntryErrors:

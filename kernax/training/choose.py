@@ -15,6 +15,7 @@ from kernax._runtime.hardware import Hardware
 from kernax._runtime.machine import Machine, is_large_file
 from kernax.bases.blocks import block_length, preconditioner_bytes, reserve_preconditioner
 from kernax.kernels import Linear
+from kernax.kernels.base import StationaryKernel
 from kernax.losses import JointLoss, Logistic, MulticlassHinge, PiecewiseQuadratic, Softmax
 from kernax.matrices.source import BYTES_PER_ROW
 from kernax.solvers.linear_ridge import needs_features
@@ -115,6 +116,15 @@ def plan_on_all_rows(task: Task, reason: str) -> Plan:
     if exact_effort(task) < np.inf:
         return plan_exactly(task, BasisKind.ROWS, task.source.size, "all rows", reason)
     return dataclasses.replace(plan_on(task, task.source.size, "all rows"), reason=reason)
+
+
+def plan_after_steps(task: Task, reason: str) -> Plan:
+    """All the rows, in place of a model that has been growing. SMO keeps to the tolerance of its steps."""
+    plan = plan_on_all_rows(task, reason)
+    if plan.method != Method.SMO or task.is_differentiated:
+        return plan
+    tol = task.options.tol or STEPS_TOL
+    return dataclasses.replace(plan, tol=tol, aim=tol, is_rough=True)
 
 
 def plan_cross_validation(task: Task) -> Plan:
@@ -248,6 +258,7 @@ def plan_exactly(task: Task, basis: BasisKind, size: int, limit: str, reason: st
         aim=aim,
         max_iter=options.max_iter and options.max_iter * rows_in_iteration,
         allowed_rounding=rounding if _may_round(task) else 0,
+        has_cells=method == Method.SMO and basis == BasisKind.ROWS and _has_neighbourhoods(task),
     )
     machine = _with_rows(task, plan)
     if basis == BasisKind.CENTERS:
@@ -256,6 +267,17 @@ def plan_exactly(task: Task, basis: BasisKind, size: int, limit: str, reason: st
             "features", _feature_bytes(task, size), job, "use solver='sgd' or n_centers='all'"
         )
     return plan_memory(task, plan, machine)
+
+
+def _has_neighbourhoods(task: Task) -> bool:
+    """Cells must be cheap to cut and sure to be solved, and their steps would not count towards a limit."""
+    source, sizes = task.source, Hardware.current().sizes
+    return (
+        isinstance(source.kernel, StationaryKernel)
+        and source.size > sizes.undivided_rows
+        and source.row_length < sizes.long_row
+        and not (source.is_traced or task.is_constrained or task.options.max_iter)
+    )
 
 
 def _method_for(task: Task) -> Method:

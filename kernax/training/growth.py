@@ -11,11 +11,11 @@ from kernax._runtime import programs
 from kernax._runtime.arrays import Array, bucket, chunks, count_rows, on_host, pad
 from kernax._runtime.compiling import compiled
 from kernax._runtime.progress import Progress, agreed
-from kernax.losses import Loss
+from kernax.losses import Loss, PiecewiseQuadratic
 from kernax.matrices.matrix import KernelMatrix
 from kernax.solvers.driver import Solution
 from kernax.solvers.spread import masked_median, robust_spread
-from kernax.training.choose import exact_effort, may_use_all_rows, most_centers, plan_on, plan_on_all_rows
+from kernax.training.choose import exact_effort, may_use_all_rows, most_centers, plan_after_steps, plan_on
 from kernax.training.pace import Pace
 from kernax.training.plan import Method, Plan
 from kernax.training.result import Fit
@@ -122,11 +122,18 @@ class _Growth:
     def _on_all_rows(self, last: Fit, n_support: float) -> Fit | None:
         """The fit with every row a centre, if that should be as quick as the next size would be."""
         task, wanted, effort = self.task, self.sizes.growth * last.plan.size, exact_effort(self.task)
-        is_cheaper = n_support <= self.sizes.support_per_center * wanted / effort
-        is_near = 2 * wanted >= task.source.size and self.limit == "all rows"
-        if not (may_use_all_rows(task) and (is_cheaper or is_near)):
+        if not may_use_all_rows(task):
             return None
-        plan = plan_on_all_rows(
+        has_blocks = (
+            wanted > self.sizes.whole_centers
+            and isinstance(task.loss, PiecewiseQuadratic)
+            and not task.is_least_squares
+        )
+        worth = self.sizes.support_per_blocked_center if has_blocks else self.sizes.support_per_center
+        is_near = 2 * wanted >= task.source.size and self.limit == "all rows"
+        if not (n_support <= worth * wanted / effort or is_near):
+            return None
+        plan = plan_after_steps(
             task, f"after {last.plan.size:,} centres, more would be no quicker than all rows"
         )
         seconds, refit = self.pace.seconds(task, plan), self._seconds(last.plan.size)
@@ -135,8 +142,9 @@ class _Growth:
         if self.progress.is_timed and seconds + refit > self.progress.seconds_left():
             return None
         with self.progress.leaving(refit):
+            is_warm = plan.is_exact and not plan.uses_cells(self.progress)
             whole = self.solve(
-                task, plan, last.solution._replace(coef=last.solution.dual) if plan.is_exact else None
+                task, plan, last.solution._replace(coef=last.solution.dual) if is_warm else None
             )
             was_stopped = self.progress.must_stop
         if not was_stopped:

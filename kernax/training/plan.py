@@ -4,6 +4,7 @@ import dataclasses
 import enum
 
 from kernax._runtime.machine import MEGABYTE
+from kernax._runtime.progress import Progress
 
 
 class Method(enum.StrEnum):
@@ -60,6 +61,10 @@ class Plan:
     """The length of the blocks in which centres are preconditioned."""
     rank: int = 0
     """That of a low-rank preconditioner."""
+    has_cells: bool = False
+    """Whether SMO may start from separate fits on cells of neighbours."""
+    is_rough: bool = False
+    """Whether SMO stands in for stochastic steps, and so stops at a duality gap like theirs."""
     grows: bool = False
     """Whether `size` is only the first of several."""
     fallback: "Plan | None" = None
@@ -73,6 +78,10 @@ class Plan:
     def title(self) -> str:
         return f"{self.method} on {self.size:,} {self.basis}"
 
+    def uses_cells(self, progress: Progress) -> bool:
+        """Such a start is a poor model until its seams are mended, so a fit with a deadline has none."""
+        return self.has_cells and not progress.is_timed
+
     def __repr__(self) -> str:
         unit = "iterations" if self.is_exact else "epochs"
         uses = ", ".join(f"{use} {_megabytes(size)}" for use, size in self.memory)
@@ -84,7 +93,7 @@ class Plan:
             if self.allowed_rounding
             else "float64",
             "Kernel values": self.storage,
-            "Stops": f"at a gap of {self.aim:g}"
+            "Stops": f"at a {'duality ' * self.is_rough}gap of {self.aim:g}"
             + (f", or after {self.max_iter:,} {unit}" if self.max_iter else ""),
             "Fallback": self.fallback and self.fallback.title,
             "Memory": f"{uses or 'little'}, of a budget of {_megabytes(self.budget)}",

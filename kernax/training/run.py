@@ -86,7 +86,9 @@ def begin_dual(task: Task, progress: Progress) -> tuple[Plan, DualSolver]:
 def _dual_solver(task: Task, plan: Plan, progress: Progress) -> DualSolver:
     # A cache would be part of the solver's state, and is far too large to save.
     room = plan.room if plan.storage == Storage.CACHED and not progress.checkpoint else 0
-    settings = DualSettings(progress, plan.max_iter, room, task.options.shrinking, task.is_constrained)
+    settings = DualSettings(
+        progress, plan.max_iter, room, task.options.shrinking, task.is_constrained, plan.uses_cells(progress)
+    )
     return DualSolver(task.source, matrices_for(task.source, plan), settings)
 
 
@@ -159,7 +161,7 @@ def _on_rows(task: Task, plan: Plan, guess: Solution | None, settings: Settings)
     if plan.method == Method.SMO:
         assert isinstance(loss, PiecewiseQuadratic)
         solver = _dual_solver(task, plan, settings.progress)
-        return solve_dual(solver, loss, y, weights, task.C, settings, guess and guess.coef)
+        return solve_dual(solver, loss, y, weights, task.C, settings, guess and guess.coef, plan.is_rough)
 
     def attempt(matrix: KernelMatrix, start: Solution | None) -> Solution:
         if plan.method in FACTORIZATIONS:

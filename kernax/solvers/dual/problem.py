@@ -43,10 +43,10 @@ class Problem(NamedTuple):
     has_slack: bool = False
     """Whether some variable has a row of zeros."""
 
-    def part(self, run: slice) -> "Problem":
-        """The problem on some of the variables, which have no bearing on the others."""
+    def part(self, run: slice | np.ndarray) -> "Problem":
+        """The problem on some of the variables alone."""
         fields = (field[run] if isinstance(field, np.ndarray) else field for field in self.variables)
-        return Problem(Variables(*fields), self.start[run], self.tol, self.n_groups)
+        return self._replace(variables=Variables(*fields), start=self.start[run])
 
     def starting_at(self, coef: Array) -> "Problem":
         """This problem from an earlier answer to it, unless that overflowed."""

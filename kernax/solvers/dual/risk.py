@@ -14,6 +14,8 @@ from kernax.solvers.dual.solver import DualSolver
 from kernax.solvers.spread import median_deviation
 
 MAX_TIGHTENINGS = 8
+# LIBSVM's gap is usually over this many times the relative duality gap.
+ROUGH_TIGHTNESS = 25
 
 
 class InseparableError(ValueError):
@@ -40,10 +42,12 @@ def solve_dual(
     C: Array,
     settings: Settings,
     guess: Array | None,
+    is_rough: bool,
 ) -> Solution:
     """The gap is the larger of LIBSVM's, in units of y's spread, and the relative duality gap.
 
     At large C the first can be small while the second is not, so the first is tightened until both are.
+    If the fit `is_rough`, the first counts for far less.
     """
     source, fit_intercept, tol, progress = (
         solver.source,
@@ -54,6 +58,7 @@ def solve_dual(
     xp, (n_rows, n_targets) = namespace(y, weights, C, loss), y.shape
     unit = xp.ones_like(y[0]) if loss.needs_signs else median_deviation(y, weights)
     rows, length = np.arange(n_rows, dtype=np.int32), bucket(n_rows)
+    first_tightness = ROUGH_TIGHTNESS if is_rough else 1
 
     def attempt(last: _Attempt) -> _Attempt:
         problems = []
@@ -73,7 +78,8 @@ def solve_dual(
         violation = outcome.worst_gap / unit
         if progress.must_stop:  # without all the residuals there is no objective
             duality_gap = np.nan_to_num(duality_gap)
-        gap, n_iter = xp.maximum(violation, duality_gap).max(), last.solution.n_iter + outcome.n_iter.max()
+        gap = xp.maximum(violation / first_tightness, duality_gap).max()
+        n_iter = last.solution.n_iter + outcome.n_iter.max()
         solution = Solution(coef, intercept, objective.sum(), gap, n_iter, gap <= tol, np.False_, coef)
         tightness = xp.where(
             duality_gap > tol,
@@ -87,7 +93,7 @@ def solve_dual(
 
     guess = xp.zeros_like(y) if guess is None else guess
     start = cast(Solution(guess, 0 * y[0], np.inf, np.inf, np.int32(0), np.False_, np.False_, guess), y.dtype)
-    first = _Attempt(start, xp.ones(n_targets, y.dtype), np.int32(0), np.True_)
+    first = _Attempt(start, xp.full(n_targets, first_tightness, y.dtype), np.int32(0), np.True_)
     return repeat(
         attempt, first, is_done, progress, (source.kernel, source.rows, source.index, loss, weights, C)
     ).solution

@@ -19,6 +19,7 @@ from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.source import BYTES_PER_ROW, Source
 from kernax.solvers.driver import in_parallel, in_rising_precision, run
 from kernax.solvers.dual.batch import Batch, BatchState, Outcome, SideBySide
+from kernax.solvers.dual.cells import started_from_cells
 from kernax.solvers.dual.decomposition import SHRINK_MARGIN, Decomposition
 from kernax.solvers.dual.problem import Problem, Variables
 
@@ -35,6 +36,7 @@ class DualSettings(NamedTuple):
     cache_bytes: int
     shrinking: bool
     hard_margin: bool
+    starts_from_cells: bool
 
 
 class DualSolver:
@@ -50,6 +52,10 @@ class DualSolver:
         longest = max(len(problem.start) for problem in problems)
         max_iter = self.settings.max_iter
         max_iter = steps_per_row * (1000 + longest) if max_iter is None else max_iter
+
+        if self.settings.starts_from_cells:
+            solve = functools.partial(self._solve_all, max_iter=max_iter)
+            problems = [started_from_cells(problem, self.source, solve) for problem in problems]
 
         def find_coarse(outcomes: list[Outcome]) -> list[bool]:
             return list(map(_is_coarse, problems, outcomes))
