@@ -80,6 +80,8 @@ class Sizes:
     """Building one costs rows × rank², which past here is more than a few dozen products."""
     cholesky_tiles: tuple[int, int] | None = (288, 576)
     """For small matrices and for large. LAPACK is slow on longer tiles, and XLA on products of shorter."""
+    shortest_strip: int = 512
+    """A triangular or symmetric product is cut into strips, which slow down if they are any shorter."""
 
     # Products.
     tile_rows: int = 4608
@@ -135,6 +137,7 @@ GPU = Sizes(
     whole_centers=8192,
     blocks=(4096, 2048, 1024, 512),
     cholesky_tiles=None,
+    shortest_strip=sys.maxsize,
     # Every run of rows costs a launch or a wait, so runs are 32 times as long. Tiles follow the budget.
     shortest_trip=72,
     long_row=sys.maxsize,

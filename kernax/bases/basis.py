@@ -12,6 +12,7 @@ from kernax._runtime.pytree import PyTree, static
 from kernax.bases.nystrom import Whitening, whiten_centers
 from kernax.bases.preconditioners import Preconditioner, Sampled, Spectral, importance_sample, inverse_root
 from kernax.linalg.factor import Arrowhead
+from kernax.linalg.triangular import lower_times
 from kernax.matrices.matrix import KernelMatrix, Selection
 from kernax.matrices.stored import Columns
 
@@ -106,12 +107,14 @@ class Centers(Basis):
     """Nyström's features W·k(Z, x), in which the penalty is ‖weights‖², or near it if W is in blocks."""
 
     whitening: Whitening
+    is_triangular: bool = static()
+    """Whether W is lower-triangular, as it is if K_zz is definite."""
     top_eigenvalue: Array = 1.0
     """The largest ratio of ‖f‖² to ‖weights‖²."""
 
     @classmethod
     def of(cls, matrix: KernelMatrix, dtype: jnp.dtype, definite: bool, block: int | None) -> "Centers":
-        basis = cls(matrix, whiten_centers(matrix, dtype, definite, block))
+        basis = cls(matrix, whiten_centers(matrix, dtype, definite, block), definite)
         return basis.replace(top_eigenvalue=basis._measure_top_eigenvalue()) if block else basis
 
     @compiled()
@@ -161,7 +164,8 @@ class Centers(Basis):
             columns = matrix.columns.index[places]
             blocks = [matrix.block(sample, columns), matrix.between_columns().block(columns, columns)]
             stands_for = jnp.concatenate([stands_for, filler * (places < matrix.n_columns)])
-            return inverse_root(whitener @ jnp.vstack(blocks).T, stands_for, fit_intercept)
+            multiply = lower_times if self.is_triangular else jnp.matmul
+            return inverse_root(multiply(whitener, jnp.vstack(blocks).T), stands_for, fit_intercept)
 
         # A larger sample saves epochs, which are worth more the more rows there are.
         shared, width = jnp.arange(len(corner)), len(corner)

@@ -10,6 +10,7 @@ from kernax._runtime.pytree import PyTree
 from kernax.linalg.cholesky import jittered_inverse_cholesky
 from kernax.linalg.factor import Arrowhead, apply, apply_transpose
 from kernax.linalg.low_rank import pivoted_cholesky
+from kernax.linalg.triangular import times_own_transpose
 from kernax.matrices.matrix import KernelMatrix
 
 # Enough random projections to estimate a row's leverage to within about 40%.
@@ -125,7 +126,9 @@ def inverse_root(features: Array, stiffness: Array, fit_intercept: Array) -> tup
     scaled = features * scale
     mixed = scaled @ scale
     edge, corner = (fit_intercept * part for part in (mixed, stiffness.sum()))
-    hessian = jnp.block([[corner, edge], [edge[:, None], scaled @ scaled.T]]).astype(stiffness.dtype)
+    hessian = jnp.block([[corner, edge], [edge[:, None], times_own_transpose(scaled)]]).astype(
+        stiffness.dtype
+    )
     penalty = jnp.ones(len(hessian), hessian.dtype).at[0].set(1 - fit_intercept)
     rounding = 8 * jnp.finfo(features.dtype).eps * jnp.diag(hessian)
     root, _ = jittered_inverse_cholesky(hessian + jnp.diag(penalty), rounding)

@@ -9,7 +9,8 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import pairwise_kernels
 
 from kernax._runtime.checks import require_non_negative
-from kernax.estimators._sklearn import StrOptions
+from kernax._runtime.machine import budget_in_bytes
+from kernax.estimators._sklearn import StrOptions, num_samples
 from kernax.estimators.base import PREDICTION_ERROR, KernelEstimator, Stoppable
 from kernax.estimators.endings import check_ending
 from kernax.estimators.frames import as_attribute
@@ -17,6 +18,7 @@ from kernax.estimators.functions import checked_block
 from kernax.estimators.parameters import COUNT, NON_NEGATIVE, POSITIVE, parameter, with_parameters
 from kernax.estimators.targets import read_values
 from kernax.losses import Squared
+from kernax.training.choose import are_too_many
 from kernax.training.plan import BasisKind
 from kernax.training.result import Expansion, Fit
 from kernax.training.run import train
@@ -115,17 +117,24 @@ class KernelRidge(Stoppable, RidgeEstimator):
             X, y = self._read(X, reset=True), read_values(y)
             centers, weights = self._read_centers(self.centers, X), self._read_weights(sample_weight, X, y)
             seed = 0 if self.n_centers == "all" else self._draw_seed(progress)
-            source, distinct = self._prepare(X, y, weights, seed=seed, centers=centers)
+            is_streamed = self._should_stream(X, y, weights, centers)
+            source, distinct = self._prepare(
+                X, y, weights, seed=seed, centers=centers, is_streamed=is_streamed
+            )
             alpha = self._read_alpha(y.size // len(y))
             C = np.divide(1, alpha, out=np.full_like(alpha, np.inf), where=alpha > 1e-300)
             options = Options("exact", self.n_centers, None, self.fit_intercept, self.tol, self.max_iter)
-            fit = train(
-                Task.of(source, distinct, Squared(), y, C, options, X if centers is None else centers),
-                progress,
-            )
+            task = Task.of(source, distinct, Squared(), y, C, options, X if centers is None else centers)
+            fit = train(task._replace(is_streamed=is_streamed), progress)
             check_ending(self, fit, progress.stopped_by)
             self._keep(fit)
         return self
+
+    def _should_stream(self, X: Any, y: np.ndarray, weights: np.ndarray, centers: Any) -> bool:
+        count = self.n_centers if centers is None else num_samples(centers)
+        if not self._has_feature_rows or count == "all" or count >= np.count_nonzero(weights):
+            return False
+        return are_too_many(X, y.shape, count, budget_in_bytes(self.memory_budget))
 
     def _read_alpha(self, n_targets: int) -> np.ndarray:
         """One number if the targets share it, otherwise one for each."""

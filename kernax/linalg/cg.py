@@ -19,6 +19,13 @@ class CGState(NamedTuple):
     status: Status
 
 
+class Identity(PyTree):
+    """The preconditioner for a system that is already in well-scaled coordinates."""
+
+    def __call__(self, x: Array) -> Array:
+        return x
+
+
 class ConjugateGradients(PyTree):
     """Solve system(x) = rhs until each column's residual is below `tol` times its `reference` norm."""
 

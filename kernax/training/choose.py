@@ -33,13 +33,20 @@ RIDGE_ROUNDING = 1e-2
 
 
 def should_stream(X: object, y_shape: tuple[int, ...], C: Array, options: Options, budget: int) -> bool:
-    """Whether to take the rows a chunk at a time. It comes before the task, as it decides how X is read."""
+    """Whether steps take the rows in chunks. It comes before the task, as it decides how X is read."""
+    if options.solver == "exact" or np.isinf(C):
+        return False
+    return are_too_many(X, y_shape, 0 if isinstance(options.n_centers, str) else options.n_centers, budget)
+
+
+def are_too_many(X: object, y_shape: tuple[int, ...], n_centers: int, budget: int) -> bool:
+    """Whether the rows are better not held at once, beside a preconditioner for any centres."""
     sizes, n_targets = Hardware.current().sizes, math.prod(y_shape)
-    if options.solver == "exact" or np.isinf(C) or y_shape[0] <= sizes.least_streamed_rows:
+    if y_shape[0] <= sizes.least_streamed_rows:
         return False
     needed = getattr(X, "nbytes", 0) + BYTES_PER_ROW * n_targets
-    if not isinstance(options.n_centers, str) and options.n_centers < y_shape[0]:
-        needed += preconditioner_bytes(options.n_centers, block_length(options.n_centers, budget))
+    if n_centers < y_shape[0]:
+        needed += preconditioner_bytes(n_centers, block_length(n_centers, budget))
     return is_large_file(X) or n_targets > sizes.most_remembered or needed > budget
 
 
@@ -299,7 +306,10 @@ def _ridge_plan(task: Task, plan: Plan) -> Plan:
     if plan.basis == BasisKind.CENTERS:
         rounding = RIDGE_ROUNDING if sizes.tries_float32_least_squares and _may_round(task) else 0
         plan = dataclasses.replace(plan, method=Method.CG, allowed_rounding=rounding)
-        machine, block = reserve_preconditioner(_with_rows(task, plan), plan.size, source.is_definite)
+        machine = source.machine if task.is_streamed else _with_rows(task, plan)
+        machine, block = reserve_preconditioner(machine, plan.size, source.is_definite)
+        if task.is_streamed:
+            plan = dataclasses.replace(plan, reason="the rows are read a chunk at a time")
         return dataclasses.replace(plan, block=block, memory=machine.reserved)
 
     # A gradient is taken through the features only if there are few of them.

@@ -10,10 +10,10 @@ from kernax._runtime.progress import Progress
 from kernax.bases.nystrom import as_features
 from kernax.losses import PiecewiseQuadratic
 from kernax.matrices.matrix import KernelMatrix
+from kernax.solvers.basis_ridge import solve_basis_ridge
 from kernax.solvers.driver import Settings, Solution, in_rising_precision
 from kernax.solvers.dual.risk import InseparableError, solve_dual
 from kernax.solvers.dual.solver import DualSettings, DualSolver
-from kernax.solvers.hessian import solve_basis_ridge
 from kernax.solvers.joint_hinge import solve_joint_hinge
 from kernax.solvers.linear_ridge import solve_linear_ridge
 from kernax.solvers.newton import solve_newton
@@ -124,20 +124,22 @@ def _run(task: Task, plan: Plan, start: Solution | None, progress: Progress) -> 
 
 def _in_basis(task: Task, plan: Plan, start: Solution | None, settings: Settings) -> Solution:
     """The methods that work on a function's weights: stochastic steps, and ridge on centres."""
-    chunking = Chunking.of(task, plan) if plan.method == Method.STREAMED_STEPS else None
+    is_streamed = plan.method == Method.STREAMED_STEPS or (task.is_streamed and plan.is_exact)
+    chunking = Chunking.of(task, plan) if is_streamed else None
     source = chunking.sample if chunking else task.source
     centers, order = arrange(task, plan)
 
     def attempt(matrix: KernelMatrix, start: Solution | None) -> Solution:
         basis = basis_on(matrix, source, plan.basis, plan.block, plan.rank)
-        if chunking:
-            solution = solve_streamed(basis, task.loss, chunking.against(basis.matrix), settings, start)
-        elif plan.method == Method.STEPS:
-            solution = solve_sgd(basis, task.loss, task.y, task.C * task.weights, settings, start)
-        else:
+        if plan.is_exact:
             # No penalty is a very small one, which picks the least-squares fit of least norm.
             C = namespace(task.C, task.weights).minimum(task.C, 1e14 / task.weights.sum())
-            solution = solve_basis_ridge(basis, task.y, C * task.weights[:, None], settings)
+            rows = chunking.against(basis.matrix)._replace(C=1.0) if chunking else None
+            solution = solve_basis_ridge(basis, task.y, task.weights, C, settings, rows)
+        elif chunking:
+            solution = solve_streamed(basis, task.loss, chunking.against(basis.matrix), settings, start)
+        else:
+            solution = solve_sgd(basis, task.loss, task.y, task.C * task.weights, settings, start)
         return solution._replace(coef=solution.coef[: plan.size])
 
     start = start and start._replace(coef=take(start.coef, order))

@@ -1,7 +1,7 @@
 """Rows that are read a chunk at a time."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -75,6 +75,9 @@ class Reader:
         found = self.coming.pop(count).result() if count in self.coming else self._read(count)
         self.coming[count + 1] = self.thread.submit(for_thread(self._read), count + 1)
         return found
+
+    def one_epoch(self) -> Iterator[Chunk]:
+        return (self(count)[0] for count in range(self.rows.n_chunks))
 
     def _read(self, count: int) -> tuple[Chunk, int, int]:
         epoch, turn = divmod(count, self.rows.n_chunks)
