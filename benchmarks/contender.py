@@ -81,8 +81,8 @@ def accuracy(case, model, X, y, X_test, y_test):
     return found | {"n_support": len(model.support_)}
 
 
-def measure(name, library, dtype, limit, folder, is_cold_only):
-    case = CASES[name]
+def measure(name, library, dtype, limit, folder, is_cold_only, changes):
+    case = CASES[name]._replace(**changes)
     X, y, X_test, y_test = load(case, folder)
     inputs, test_inputs = X.astype(dtype, copy=False), X_test.astype(dtype, copy=False)
     model = build(library, case, len(y))
@@ -90,7 +90,7 @@ def measure(name, library, dtype, limit, folder, is_cold_only):
     cold = seconds(lambda: model.fit(inputs, y))
     signal.setitimer(signal.ITIMER_REAL, 0)
     if is_cold_only:
-        return {"cold": cold}
+        return {"cold": cold, "test_score": model.score(test_inputs, y_test)}
     megabytes = peak_megabytes()
     # A peer compiles nothing, so a long first fit is as good as a warm one.
     warm = best_of_three(lambda: model.fit(inputs, y)) if library == "kernax" or cold < 10 else cold

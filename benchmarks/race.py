@@ -28,10 +28,10 @@ def print_row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def run(name, library, dtype, folder, limit=0.0, store=None, is_cold_only=False):
+def run(name, library, dtype, folder, limit=0.0, store=None, is_cold_only=False, **changes):
     """The contender's measurements, or None if its first fit ran past `limit` seconds."""
     python = sys.executable if library == "kernax" else peers.python()
-    job = json.dumps([name, library, dtype, limit, folder, is_cold_only])
+    job = json.dumps([name, library, dtype, limit, folder, is_cold_only, changes])
     environment = os.environ | {"KERNAX_CACHE": store or "off"}
     command = [python, "-m", "benchmarks.contender", job]
     process = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

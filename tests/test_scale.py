@@ -22,6 +22,7 @@ from kernax._runtime.arrays import FLOAT32, FLOAT64
 from kernax._runtime.progress import Progress
 from kernax.bases.basis import Centers
 from kernax.bases.blocks import block_length
+from kernax.linalg.triangular import lower_times, times_own_transpose
 from kernax.matrices.source import Source
 from kernax.solvers import driver
 from kernax.training.sampling import hold_out
@@ -164,6 +165,29 @@ def test_a_file_sorted_by_target_is_streamed_to_the_same_objective(loss, kernel,
     assert_array_equal(model.predict(on_disk(X)), model.predict(X))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("fit_intercept", "alpha"), [(False, 0.1), (True, [0.01, 10.0])])
+def test_ridge_streams_a_sorted_file_to_ridge_on_the_features(fit_intercept, alpha, on_disk):
+    X, y = regression(40000)
+    X, y = X[np.argsort(y)].astype(np.float32), np.sort(y)
+    y, weights = np.column_stack([y + 100 * fit_intercept, X[:, 1]]), np.arange(40000) % 3
+    model = KernelRidge(alpha, kernel="rbf", gamma=1.0, n_centers=100, fit_intercept=fit_intercept, tol=1e-7)
+    model.fit(on_disk(X), y, weights)
+    design = features(X.astype(float), model.X_fit_.astype(float), 1.0)
+    expected = Ridge(np.array(alpha), fit_intercept=fit_intercept).fit(design, y, weights).predict(design)
+    assert "chunk" in model.plan_.reason and model.converged_
+    assert_allclose(model.predict(X), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("length", [7, 100, 101])
+def test_products_in_strips_are_the_plain_products(length, resize, float64):
+    resize(shortest_strip=8)
+    A = np.random.default_rng(length).normal(size=(length, length + 5))
+    lower = np.tril(A[:, :length])
+    assert_allclose(jax.jit(lower_times)(lower, A), lower @ A, atol=1e-12)
+    assert_allclose(jax.jit(times_own_transpose)(A), A @ A.T, atol=1e-12)
+
+
 def peak_bytes(action):
     tracemalloc.start()
     try:
@@ -174,9 +198,10 @@ def peak_bytes(action):
 
 
 @pytest.mark.slow
-def test_a_file_is_never_copied_whole(on_disk):
+@pytest.mark.parametrize("kind", [KernelClassifier, KernelRidge])
+def test_a_file_is_never_copied_whole(kind, on_disk):
     X, y = classification(100_000, d=400)
-    X, model = on_disk(X.astype(np.float32)), KernelClassifier(n_centers=64, tol=0.1)
+    X, model = on_disk(X.astype(np.float32)), kind(kernel="rbf", n_centers=64, tol=0.1)
     assert peak_bytes(lambda: model.fit(X, y).predict(X)) < X.nbytes / 2
 
 

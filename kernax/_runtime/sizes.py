@@ -105,8 +105,10 @@ class Sizes:
     """A problem up to this long is quickest as a single working set."""
     working_set: int = 1152
     """Half this needs more passes over the rows, and twice this has a block too big for the cache."""
-    undivided_rows: int = 27648
-    """Up to here, starting from cells of neighbours saves less time than compiling for them takes."""
+    undivided_rows: int = 55296
+    """Up to here, starting from cells of neighbours loses time as often as it saves any."""
+    longest_cell: int = 27648
+    """A cell is solved only roughly, so cutting it again pays from half that length."""
     shared_cores_rows: int = 18432
     """Problems up to this long spend much of their time in SMO, on one core, so they run side by side."""
     variables_per_thread: int = 1728

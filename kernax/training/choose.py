@@ -130,7 +130,7 @@ def plan_after_steps(task: Task, reason: str) -> Plan:
     plan = plan_on_all_rows(task, reason)
     if plan.method != Method.SMO or task.is_differentiated:
         return plan
-    tol = task.options.tol or STEPS_TOL
+    tol = min(task.options.tol or STEPS_TOL, STEPS_TOL)
     return dataclasses.replace(plan, tol=tol, aim=tol, is_rough=True)
 
 
@@ -279,9 +279,10 @@ def plan_exactly(task: Task, basis: BasisKind, size: int, limit: str, reason: st
 def _has_neighbourhoods(task: Task) -> bool:
     """Cells must be cheap to cut and sure to be solved, and their steps would not count towards a limit."""
     source, sizes = task.source, Hardware.current().sizes
+    longest = source.size if task.problem_sizes is None else int(task.problem_sizes.max())
     return (
         isinstance(source.kernel, StationaryKernel)
-        and source.size > sizes.undivided_rows
+        and longest > sizes.undivided_rows
         and source.row_length < sizes.long_row
         and not (source.is_traced or task.is_constrained or task.options.max_iter)
     )

@@ -25,7 +25,7 @@ def started_from_cells(
 ) -> Problem:
     """The problem from its cells' solutions, if it is long and has no start of its own."""
     rows = problem.variables.row[: len(problem.start) - problem.has_slack]
-    if len(rows) <= source.machine.hardware.sizes.undivided_rows or problem.start.any():
+    if len(rows) <= source.machine.hardware.sizes.longest_cell or problem.start.any():
         return problem
     points = as_points(source.kernel, take(source.rows, source.index[rows]))
     # In its first order, a cell's rows are still shuffled. Each cell has a copy of the slack variable.

@@ -77,7 +77,7 @@ def solve_dual(
         objective, duality_gap = on_host(_objectives(loss, C, intercept, *padded))
         violation = outcome.worst_gap / unit
         if progress.must_stop:  # without all the residuals there is no objective
-            duality_gap = np.nan_to_num(duality_gap)
+            duality_gap = np.where(np.isnan(duality_gap), violation, duality_gap)
         gap = xp.maximum(violation / first_tightness, duality_gap).max()
         n_iter = last.solution.n_iter + outcome.n_iter.max()
         solution = Solution(coef, intercept, objective.sum(), gap, n_iter, gap <= tol, np.False_, coef)
