@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernax._runtime.arrays import Array, take
+from kernax._runtime.arrays import Array
 from kernax._runtime.hardware import Hardware
 from kernax._runtime.machine import Machine
 from kernax.matrices.neighbours import as_points, halve
@@ -41,6 +41,6 @@ def order_in_blocks(source: Source, centers: Array, block: int | None) -> Array:
     rows = source.rows if source.given_centers is None else source.given_centers
     if source.is_traced or block is None:
         return np.arange(len(centers))
-    points = as_points(source.kernel, take(rows, centers))
+    points = as_points(source.kernel, rows, centers)
     shuffled = np.random.default_rng(0).permutation(len(centers))
     return np.concatenate([shuffled[:block], *halve(points, shuffled[block:], block)])

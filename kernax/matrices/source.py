@@ -167,21 +167,21 @@ class Source:
             error = jnp.where(worst <= 2 * tol * largest_entry, typical, worst)
             yield self.matrix(self.widest_dtype, centers).replace(entry_error=error)
             return
-        if tol and (source := self._fit_for_float32(tol, may_move_rows=centers is None)):
-            yield source.matrix(FLOAT32, centers).replace(entry_error=source.float32_errors.typical)
+        if tol:
+            yield from self._in_float32(tol, centers, may_move_rows=centers is None)
         yield self.matrix(FLOAT64, centers)
 
-    def _fit_for_float32(self, tol: float, may_move_rows: bool) -> "Source | None":
-        """This source or one with the same matrix, if float32 is accurate enough for it."""
-        _, worst, largest_entry = self.float32_errors
+    def _in_float32(self, tol: float, centers: Array | None, may_move_rows: bool) -> list[KernelMatrix]:
+        """The float32 matrix, if it is accurate enough as the rows are or with their gaps closed."""
+        typical, worst, largest_entry = self.float32_errors
         if worst <= 2 * tol * largest_entry:
-            return self
+            return [self.matrix(FLOAT32, centers).replace(entry_error=typical)]
         if not (may_move_rows and self.may_use_float32 and isinstance(self.rows, np.ndarray)):
-            return None
+            return []
         if (rows := with_gaps_closed(self.kernel, self.rows, self.index)) is None:
-            return None
+            return []
         closer = dataclasses.replace(self, rows=rows, index=np.arange(self.size), shift=None)
-        return closer._fit_for_float32(tol, may_move_rows=False)
+        return closer._in_float32(tol, None, may_move_rows=False)
 
     @functools.cached_property
     def float32_errors(self) -> EntryErrors:

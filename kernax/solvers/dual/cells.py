@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kernax._runtime.arrays import take
 from kernax.matrices.neighbours import as_points, halve
 from kernax.matrices.source import Source
 from kernax.solvers.dual.batch import Outcome
@@ -27,7 +26,7 @@ def started_from_cells(
     rows = problem.variables.row[: len(problem.start) - problem.has_slack]
     if len(rows) <= source.machine.hardware.sizes.longest_cell or problem.start.any():
         return problem
-    points = as_points(source.kernel, take(source.rows, source.index[rows]))
+    points = as_points(source.kernel, source.rows, source.index[rows])
     # In its first order, a cell's rows are still shuffled. Each cell has a copy of the slack variable.
     slack = np.arange(len(rows), len(problem.start))
     cells = [
