@@ -50,12 +50,15 @@ def draw(lines):
     figure = Figure((7, 4.2), dpi=110, layout="constrained")
     axes = figure.subplots()
     for name, points in lines.items():
-        axes.plot(*zip(*points.values(), strict=True), "o-" if "kernax" in name else "s--", label=name)
+        is_ours = LINES[name][0] == "kernax"
+        axes.plot(*zip(*points.values(), strict=True), "o-" if is_ours else "s--", label=name)
+        offset = (-2, -12) if is_ours else (5, 5)  # two libraries' points can nearly meet
         for size, point in points.items():
-            axes.annotate(size, point, (5, 4), textcoords="offset points", fontsize=7)
+            side = "right" if is_ours else "left"
+            axes.annotate(size, point, offset, textcoords="offset points", fontsize=7, ha=side)
     axes.set(xscale="log", xlabel="Training time (s)", ylabel="Test error (%)")
-    axes.margins(x=0.15)
-    axes.legend(loc="lower left", fontsize=8)
+    axes.margins(x=0.15, y=0.1)
+    axes.legend(loc="upper right", fontsize=8)
     PICTURE.parent.mkdir(exist_ok=True)
     figure.savefig(PICTURE)
 

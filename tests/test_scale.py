@@ -179,13 +179,22 @@ def test_ridge_streams_a_sorted_file_to_ridge_on_the_features(fit_intercept, alp
     assert_allclose(model.predict(X), expected, atol=2e-3)
 
 
-@pytest.mark.parametrize("length", [7, 100, 101])
+@pytest.mark.parametrize("length", [7, 64, 100, 101])
 def test_products_in_strips_are_the_plain_products(length, resize, float64):
     resize(shortest_strip=8)
     A = np.random.default_rng(length).normal(size=(length, length + 5))
     lower = np.tril(A[:, :length])
     assert_allclose(jax.jit(lower_times)(lower, A), lower @ A, atol=1e-12)
     assert_allclose(jax.jit(times_own_transpose)(A), A @ A.T, atol=1e-12)
+
+
+def test_a_preconditioner_built_in_runs_of_rows_is_the_same(resize, float64):
+    X, _ = regression(1000)
+    matrix = Source.of(kernax.kernels.RBF(2.0), X, np.arange(1000), 2**30).matrix(FLOAT64, np.arange(60))
+    basis, stiffness = Centers.of(matrix, FLOAT64, True, None), 1.0 * (np.arange(matrix.height) < 1000)
+    whole = jax.jit(lambda: basis.precondition(stiffness, 1.0).root.corner)()
+    resize(feature_entries=12000, shortest_strip=16)
+    assert_allclose(jax.jit(lambda: basis.precondition(stiffness, 1.0).root.corner)(), whole, atol=1e-9)
 
 
 def peak_bytes(action):

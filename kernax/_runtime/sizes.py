@@ -82,6 +82,8 @@ class Sizes:
     """For small matrices and for large. LAPACK is slow on longer tiles, and XLA on products of shorter."""
     shortest_strip: int = 512
     """A triangular or symmetric product is cut into strips, which slow down if they are any shorter."""
+    feature_entries: int = 2**23
+    """A sample's features are formed this many at a time, so that their copies stay small."""
 
     # Products.
     tile_rows: int = 4608
@@ -140,6 +142,7 @@ GPU = Sizes(
     blocks=(4096, 2048, 1024, 512),
     cholesky_tiles=None,
     shortest_strip=sys.maxsize,
+    feature_entries=sys.maxsize,
     # Every run of rows costs a launch or a wait, so runs are 32 times as long. Tiles follow the budget.
     shortest_trip=72,
     long_row=sys.maxsize,

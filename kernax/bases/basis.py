@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kernax._runtime.arrays import Array, count_rows, fixed_noise, ratio
+from kernax._runtime.arrays import Array, Rows, count_rows, fixed_noise, pad, ratio, take
 from kernax._runtime.compiling import compiled
 from kernax._runtime.pytree import PyTree, static
 from kernax.bases.nystrom import Whitening, whiten_centers
-from kernax.bases.preconditioners import Preconditioner, Sampled, Spectral, importance_sample, inverse_root
+from kernax.bases.preconditioners import Moments, Preconditioner, Sampled, Spectral, importance_sample
 from kernax.linalg.factor import Arrowhead
 from kernax.linalg.triangular import lower_times
-from kernax.matrices.matrix import KernelMatrix, Selection
+from kernax.matrices.matrix import KernelMatrix, Selection, split
 from kernax.matrices.stored import Columns
 
 
@@ -99,7 +100,7 @@ class Features(Basis):
         self, stiffness: Array, fit_intercept: Array, odds: Array | None = None
     ) -> Preconditioner:
         sample, stands_for = importance_sample(stiffness, max(4 * self.size, 18432), odds)
-        root, mean = inverse_root(self.matrix.strip(sample).T, stands_for, fit_intercept)
+        root, mean = Moments.of(self.matrix.strip(sample).T, stands_for).inverse_root(fit_intercept)
         return Sampled.of(Arrowhead(root), mean, self.coefficients)
 
 
@@ -161,11 +162,10 @@ class Centers(Basis):
         filler = stiffness.sum() / matrix.n_columns / 5
 
         def factor(places: Array, whitener: Array, sample: Array, stands_for: Array) -> tuple[Array, Array]:
-            columns = matrix.columns.index[places]
-            blocks = [matrix.block(sample, columns), matrix.between_columns().block(columns, columns)]
+            centers = take(matrix.Z, matrix.columns.index[places])
+            rows = jax.tree.map(lambda *parts: jnp.concatenate(parts), matrix.fetch(sample), centers)
             stands_for = jnp.concatenate([stands_for, filler * (places < matrix.n_columns)])
-            multiply = lower_times if self.is_triangular else jnp.matmul
-            return inverse_root(multiply(whitener, jnp.vstack(blocks).T), stands_for, fit_intercept)
+            return self._moments(rows, stands_for, centers, whitener).inverse_root(fit_intercept)
 
         # A larger sample saves epochs, which are worth more the more rows there are.
         shared, width = jnp.arange(len(corner)), len(corner)
@@ -190,6 +190,24 @@ class Centers(Basis):
 
         roots, means = lax.map(factor_block, (jnp.arange(len(block_rows)), block_rows))
         return Sampled.of(Arrowhead(root, roots), jnp.vstack([mean, means.reshape(-1, 1)]), self.coefficients)
+
+    def _moments(self, rows: Rows, stiffness: Array, centers: Rows, whitener: Array) -> Moments:
+        """Those of the rows' features, which are formed a run of rows at a time."""
+        multiply = lower_times if self.is_triangular else jnp.matmul
+        n_runs = -(-len(stiffness) * len(whitener) // self.matrix.hardware.sizes.feature_entries)
+        length = -(-len(stiffness) // n_runs)
+        # Padding repeats the last row, with no stiffness.
+        rows = take(rows, jnp.minimum(jnp.arange(n_runs * length), len(stiffness) - 1))
+        runs = split((rows, pad(stiffness, n_runs * length)), length)
+
+        def of_run(number: Array) -> Moments:
+            own, own_stiffness = jax.tree.map(lambda leaf: leaf[number], runs)
+            return Moments.of(multiply(whitener, self.matrix.evaluate(own, centers).T), own_stiffness)
+
+        if n_runs == 1:
+            return of_run(0)
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_run, 0))
+        return lax.fori_loop(0, n_runs, lambda i, total: jax.tree.map(jnp.add, total, of_run(i)), zeros)
 
 
 class AllRows(Basis):

@@ -1,6 +1,7 @@
 """Inverse Hessians of ½‖f‖² + ½ Σ_i stiffness_i·f(x_i)², in f's weights and its intercept together."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
@@ -92,7 +93,7 @@ class Spectral(Preconditioner):
         scale = jnp.sqrt(stiffness)
         # The penalty's own curvature is 1, so directions well below that need no help.
         factor, remainder = pivoted_cholesky(matrix, scale, rank, negligible=0.2)
-        root, _ = inverse_root(ratio(factor, scale.astype(factor.dtype)), stiffness, fit_intercept)
+        root, _ = Moments.of(ratio(factor, scale.astype(factor.dtype)), stiffness).inverse_root(fit_intercept)
         in_span = jnp.sum((root[:, 1:] @ factor + root[:, :1] * scale.astype(root.dtype)) ** 2, axis=0)
         mean = stiffness[:, None] / stiffness.sum()
         return cls(
@@ -120,19 +121,28 @@ class Spectral(Preconditioner):
         return dual_size
 
 
-def inverse_root(features: Array, stiffness: Array, fit_intercept: Array) -> tuple[Array, Array]:
-    """For a features × rows array, the root of the inverse Hessian, and the rows' mean by stiffness."""
-    scale = jnp.sqrt(stiffness).astype(features.dtype)
-    scaled = features * scale
-    mixed = scaled @ scale
-    edge, corner = (fit_intercept * part for part in (mixed, stiffness.sum()))
-    hessian = jnp.block([[corner, edge], [edge[:, None], times_own_transpose(scaled)]]).astype(
-        stiffness.dtype
-    )
-    penalty = jnp.ones(len(hessian), hessian.dtype).at[0].set(1 - fit_intercept)
-    rounding = 8 * jnp.finfo(features.dtype).eps * jnp.diag(hessian)
-    root, _ = jittered_inverse_cholesky(hessian + jnp.diag(penalty), rounding)
-    return root.at[0].multiply(fit_intercept).astype(features.dtype), ratio(mixed[:, None], stiffness.sum())
+class Moments(NamedTuple):
+    """Sums over rows, weighted by stiffness, of 1, of the features, and of their outer products."""
+
+    total: Array
+    first: Array
+    second: Array
+
+    @classmethod
+    def of(cls, features: Array, stiffness: Array) -> "Moments":
+        """For a features × rows array."""
+        scale = jnp.sqrt(stiffness).astype(features.dtype)
+        scaled = features * scale
+        return cls(stiffness.sum(), scaled @ scale, times_own_transpose(scaled))
+
+    def inverse_root(self, fit_intercept: Array) -> tuple[Array, Array]:
+        """The root of the inverse Hessian, and the rows' mean."""
+        edge, corner, dtype = fit_intercept * self.first, fit_intercept * self.total, self.second.dtype
+        hessian = jnp.block([[corner, edge], [edge[:, None], self.second]]).astype(self.total.dtype)
+        penalty = jnp.ones(len(hessian), hessian.dtype).at[0].set(1 - fit_intercept)
+        rounding = 8 * jnp.finfo(dtype).eps * jnp.diag(hessian)
+        root, _ = jittered_inverse_cholesky(hessian + jnp.diag(penalty), rounding)
+        return root.at[0].multiply(fit_intercept).astype(dtype), ratio(self.first[:, None], self.total)
 
 
 def importance_sample(stiffness: Array, size: int, odds: Array | None = None) -> tuple[Array, Array]:

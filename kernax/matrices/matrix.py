@@ -96,7 +96,7 @@ class KernelMatrix(PyTree):
         return take(self.X, rows)
 
     def block(self, rows: Array, columns: Array) -> Array:
-        return self._evaluate(self.fetch(rows), take(self.Z, columns))
+        return self.evaluate(self.fetch(rows), take(self.Z, columns))
 
     def square(self, rows: Array) -> Array:
         """These rows of a symmetric matrix against themselves. Long rows repay mirroring a quarter of it."""
@@ -104,7 +104,7 @@ class KernelMatrix(PyTree):
             return self.block(rows, rows)
         half = len(rows) // 2
         left, corner = self.block(rows, rows[:half]), take(self.Z, rows[half:])
-        return jnp.hstack([left, jnp.vstack([left[half:].T, self._evaluate(corner, corner)])])
+        return jnp.hstack([left, jnp.vstack([left[half:].T, self.evaluate(corner, corner)])])
 
     def strip(self, rows: Array) -> Array:
         """The block of these rows against every column."""
@@ -223,14 +223,14 @@ class KernelMatrix(PyTree):
             x = take(self.X, index)
 
             def add_tile(total: Array, tile: tuple[Rows, Array]) -> Array:
-                return total + times(self._evaluate(x, tile[0]), tile[1])
+                return total + times(self.evaluate(x, tile[0]), tile[1])
 
             return walk(add_tile, zeros, column_tiles, columns.size)[0]
 
         strips = walk(strip, zeros, split(rows.index, height), rows.size, keep=True)[1]
         return strips.reshape(len(rows.index), -1)
 
-    def _evaluate(self, x: Rows, z: Rows) -> Array:
+    def evaluate(self, x: Rows, z: Rows) -> Array:
         block = jnp.asarray(self.kernel(x, z), self.dtype)
         if block.shape != (expected := (count_rows(x), count_rows(z))):
             raise ValueError(

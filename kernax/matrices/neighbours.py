@@ -15,7 +15,7 @@ def as_points(kernel: Kernel, rows: Rows, index: np.ndarray) -> np.ndarray:
     leaf, scale = jax.tree.leaves(rows)[0], np.sqrt(getattr(kernel, "metric", 1.0))
     points = np.empty((len(index), math.prod(leaf.shape[1:])), np.float32)
     origin = typical_row(take(leaf, index[:32])).ravel()
-    for chunk in chunks(*points.shape, entries=2**20):
+    for chunk in chunks(len(index), len(origin), 2**20):
         points[chunk] = (on_host(take(leaf, index[chunk])).reshape(-1, len(origin)) - origin) * scale
     return points
 
