@@ -52,9 +52,9 @@ def draw(lines):
     for name, points in lines.items():
         is_ours = LINES[name][0] == "kernax"
         axes.plot(*zip(*points.values(), strict=True), "o-" if is_ours else "s--", label=name)
-        offset = (-2, -12) if is_ours else (5, 5)  # two libraries' points can nearly meet
         for size, point in points.items():
-            side = "right" if is_ours else "left"
+            # Two libraries' points can nearly meet, so the lowest lines are labelled from below.
+            offset, side = ((-2, -12), "right") if is_ours and "rows" in size else ((5, 4), "left")
             axes.annotate(size, point, offset, textcoords="offset points", fontsize=7, ha=side)
     axes.set(xscale="log", xlabel="Training time (s)", ylabel="Test error (%)")
     axes.margins(x=0.15, y=0.1)
