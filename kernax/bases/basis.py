@@ -29,6 +29,11 @@ class Basis(PyTree):
     def size(self) -> int:
         return count_rows(self.matrix.Z)
 
+    @property
+    def factor_width(self) -> int:
+        """The side of the dense factors that every step reads."""
+        return 0
+
     def coefficients(self, weights: Array) -> Array:
         return weights
 
@@ -117,6 +122,10 @@ class Centers(Basis):
     def of(cls, matrix: KernelMatrix, dtype: jnp.dtype, definite: bool, block: int | None) -> "Centers":
         basis = cls(matrix, whiten_centers(matrix, dtype, definite, block), definite)
         return basis.replace(top_eigenvalue=basis._measure_top_eigenvalue()) if block else basis
+
+    @property
+    def factor_width(self) -> int:
+        return len(self.whitening.whitener.corner)
 
     @compiled()
     def _measure_top_eigenvalue(self) -> Array:

@@ -1,6 +1,6 @@
-"""The outer loop. Each round is twice as long as the last, and has a preconditioner of its own.
+"""The outer loops. Each round has a preconditioner of its own, and each of its spells a set of rows.
 
-The first treats all rows alike. Later ones stiffen only the rows near a bend of the loss, which at
+The first round treats all rows alike. Later ones stiffen only the rows near a bend of the loss, which at
 large C are few, and that cuts the number of epochs several-fold.
 """
 
@@ -11,22 +11,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax._runtime.arrays import Array, on_host, pad, ratio, tile_length
-from kernax._runtime.compiling import compiled
-from kernax._runtime.progress import Status
+from kernax._runtime.arrays import Array, namespace, on_host, pad, ratio, tile_length
+from kernax._runtime.compiling import compiled, is_traced
+from kernax._runtime.progress import Progress, Status
 from kernax._runtime.sizes import CPU
 from kernax.bases.basis import Basis
-from kernax.losses.base import JointLoss, Loss, Tangent
+from kernax.losses.base import Loss, Tangent
+from kernax.matrices.matrix import Selection
 from kernax.solvers.driver import Settings, Solution, Transformation, repeat, run
 from kernax.solvers.sgd.certificate import Answer, Function, Memory, Risk, measure_risk
 from kernax.solvers.sgd.optimizer import Optimizer
-from kernax.solvers.sgd.steps import Round, SGDState
+from kernax.solvers.sgd.shrinking import check, choose_active, is_unsettled, secant_curvature, typical_drift
+from kernax.solvers.sgd.steps import Round, SGDState, Spell
 
 MAX_EPOCHS = 1024
 # Most fits at moderate C end within this, and so pay for only one preconditioner.
 FIRST_ROUND = 8
-# The share of a Newton step that a batch takes. From 0.1 to 0.5 the epochs differ little.
-PRIMAL_STEP = 0.2
+# A round goes on for up to this many times its length while the gap is within this many times `tol`.
+EXTENSION, NEARLY = 3, 8
+# It takes this many epochs to see how far the scores move.
+FIRST_SPELL = 3
+# Where the penalty is all the curvature there is, an epoch's steps add up to this many of Newton's,
+NEWTON_STEPS = 4
+# but one batch takes at most this share of one.
+LONGEST_STEP = 0.2
 # Rows far from any bend keep this share of the top stiffness, in case they come back.
 LEAST_STIFFNESS = 0.03
 # A buffer is at least half full, so an epoch has at least half this many batches.
@@ -35,6 +43,7 @@ MIN_BATCHES = 36
 
 class Search(NamedTuple):
     state: SGDState
+    active: Selection
     radius: Array
     """For each problem, how far the scores are expected to move in a round."""
     dual_sizes: Array
@@ -68,8 +77,8 @@ def solve_sgd(
     def run_round(search: Search) -> Search:
         solver, search = _next_round(risk, search, init is not None, tol, max_epochs, optimizer)
         jax.block_until_ready(solver)  # or building it would be timed as a step
-        state = run(solver.replace(risk=risk), search.state, settings.progress)
-        return search._replace(state=state._replace(optimizer_state=None))
+        search = _run_spells(solver.replace(risk=risk), search, settings.progress)
+        return search._replace(state=search.state._replace(optimizer_state=None))
 
     state = repeat(run_round, search, lambda search: search.state.is_finished, settings.progress).state
     if settings.progress.must_stop and not state.is_finished:
@@ -78,10 +87,34 @@ def solve_sgd(
     return solution._replace(dual=solution.dual[: len(y)])
 
 
+def _run_spells(solver: Round, search: Search, progress: Progress) -> Search:
+    first = on_host(search.state.status.n_iter)
+    last = first + namespace(first).maximum(first, FIRST_ROUND)
+
+    def run_spell(search: Search) -> Search:
+        own = solver.replace(spell=_next_spell(solver, search))
+        state = run(own, search.state._replace(status=search.state.status._replace(done=np.False_)), progress)
+        if is_traced(state):
+            state = jax.lax.cond(own.has_every_row, lambda _, state: state, check, own, state)
+        elif not (progress.must_stop or on_host(own.spell.active.size) == own.risk.basis.matrix.n_rows):
+            state = check(own, state)
+        return search._replace(state=state, active=choose_active(solver.risk, state, search.radius))
+
+    def is_over(search: Search) -> Array:
+        is_finished, (gap, epoch, _) = on_host((search.state.is_finished, search.state.status))
+        # A new preconditioner would cost more than the few epochs that are left.
+        is_nearly_done = (gap <= NEARLY * on_host(solver.tol)) & (epoch < EXTENSION * last)
+        return is_finished | ((epoch >= last) & ~is_nearly_done)
+
+    return repeat(run_spell, search, is_over, progress)
+
+
 def batch_length(basis: Basis) -> int:
-    """Short batches need fewer epochs, until they are far shorter than the list of weights."""
+    """Short batches need fewer epochs, but spend their time on the preconditioner."""
     length, hardware = basis.matrix.height, basis.matrix.hardware
-    longest = max(hardware.sizes.batch_rows * len(hardware.devices), 9 * basis.size // 32)
+    longest = max(
+        hardware.sizes.batch_rows * len(hardware.devices), 9 * basis.size // 32, 9 * basis.factor_width // 8
+    )
     # With a weight for each row, that would be most of the rows.
     return tile_length(
         length, min(length // MIN_BATCHES, CPU.batch_rows if basis.norm_needs_values else longest)
@@ -113,13 +146,14 @@ def _start(
         drift=jnp.zeros_like(y),
         overlap=basis.overlap(function.weights),
         optimizer_state=None,
-        n_steps=jnp.int32(0),
+        age=jnp.int32(0),
+        turn=jnp.int32(0),
         is_finished=jnp.bool_(False),
         status=Status.initial(y.dtype),
     )
-    return risk.replace(basis=None), Search(
-        state, risk.typical_residual, dual_sizes, unknown.max(), jnp.ones((), y.dtype)
-    )
+    every = Selection.where(basis.matrix.rows.mask, len(y))
+    search = Search(state, every, risk.typical_residual, dual_sizes, unknown.max(), jnp.ones((), y.dtype))
+    return risk.replace(basis=None), search
 
 
 @compiled("optimizer")
@@ -131,46 +165,48 @@ def _next_round(
     max_epochs: Array,
     optimizer: Transformation | None,
 ) -> tuple[Round, Search]:
-    state, epoch = search.state, search.state.status.n_iter
+    state, length = search.state, batch_length(risk.basis)
+    step = jnp.minimum(NEWTON_STEPS * length / search.active.size.astype(risk.y.dtype), LONGEST_STEP)
     shape, level, radius = _curvatures(risk, search)
     shared_level = jnp.exp(jnp.mean(jnp.log(level)))
-    stiffness = PRIMAL_STEP * shared_level * shape * risk.cost[:, 0]
+    stiffness = step * shared_level * shape * risk.cost[:, 0]
     preconditioner = risk.basis.precondition(stiffness, risk.fit_intercept)
     unit = preconditioner.unit(
         risk.typical_residual * risk.typical_pull * risk.cost.sum(), risk.typical_pull * risk.cost.max()
     )
     solver = Round(
-        risk=risk,
+        risk=None,
         optimizer=Optimizer(preconditioner, unit, optimizer),
         stiffness=stiffness,
         dual_step=shape[:, None] * level,
-        primal_step=PRIMAL_STEP * shared_level / level,
+        primal_step=step * shared_level / level,
         is_warm=is_warm,
-        last_epoch=jnp.maximum(2 * epoch, FIRST_ROUND),
         tol=tol,
         max_epochs=max_epochs,
-        batch_length=batch_length(risk.basis),
+        spell=None,
+        batch_length=length,
     )
-    # The theory allows an overshoot of 1. Rows at a bound do not move, so 2 is nearly always safe.
-    # Where it is not, the steps go round in circles, and a whole round leaves the gap as it was.
+    # Steps that are too long go round in circles, and a whole round leaves the gap as it was.
     gap = state.best.gap.max()
     caution = jnp.where(gap > 0.9 * search.last_gap, jnp.minimum(1.5 * search.caution, 4), search.caution)
-    damping = caution * jnp.maximum(solver.overshoot() / 2, 1) ** 0.5
     state = state._replace(
         optimizer_state=solver.optimizer.start(state.current),
-        n_steps=jnp.minimum(state.n_steps, solver.n_batches),  # so the averages start afresh
-        status=state.status._replace(done=jnp.bool_(False)),
+        age=jnp.minimum(state.age, 1),  # so the averages start afresh
     )
-    primal_step, dual_step = jnp.minimum(solver.primal_step / damping, 1), solver.dual_step / damping
-    solver = solver.replace(risk=None, primal_step=primal_step, dual_step=dual_step)
     return solver, search._replace(state=state, radius=radius, last_gap=gap, caution=caution)
 
 
-def secant_curvature(loss: Loss, y: Array, scores: Array, radius: Array) -> Array:
-    """For each row and problem, how much the pull changes within `radius` of the scores, over `radius`."""
-    along = y if isinstance(loss, JointLoss) else 1
-    below, above = (loss.pull(y, scores + sign * radius * along) for sign in (-1, 1))
-    return loss.pool(jnp.abs(below - above) * along) / radius
+@compiled()
+def _next_spell(solver: Round, search: Search) -> Spell:
+    active, epoch = search.active, search.state.status.n_iter
+    is_active = active.marks(len(solver.stiffness))
+    in_play = jnp.sum(solver.stiffness * is_active)
+    boost = jnp.clip(ratio(solver.stiffness.sum(), in_play), 1, jnp.maximum(1 / solver.primal_step.max(), 1))
+    spell = Spell(active, epoch + jnp.maximum(epoch // 2, FIRST_SPELL), boost, None)
+    # The theory allows an overshoot of 1, and 2 is nearly always safe. Rows at a bound take no part in it.
+    moving = jnp.mean(is_unsettled(solver.risk, search.state), where=is_active, dtype=boost.dtype)
+    overshoot = solver.replace(spell=spell).overshoot() * jnp.maximum(moving, 1 / 2)
+    return spell._replace(damping=search.caution * jnp.maximum(overshoot / 2, 1) ** 0.5)
 
 
 def _curvatures(risk: Risk, search: Search) -> tuple[Array, Array, Array]:
@@ -179,13 +215,10 @@ def _curvatures(risk: Risk, search: Search) -> tuple[Array, Array, Array]:
     All problems share one preconditioner, so the curvature is a shape over rows times a level for each.
     """
     loss, state, is_first = risk.loss, search.state, search.state.status.n_iter == 0
-    along = risk.y if isinstance(loss, JointLoss) else 1
-
-    weight = risk.cost * secant_curvature(loss, risk.y, state.scores, search.radius)
-    drift = jnp.sqrt(ratio(jnp.sum(weight * loss.pool(state.drift**2 * along), 0), weight.sum(0)))
+    drift = typical_drift(risk, state, search.radius)
     radius = jnp.clip(jnp.where(drift > 0, 3 * drift, jnp.inf), search.radius / 8, search.radius * 4)
     radius = jnp.clip(radius, 1e-6 * risk.typical_residual, 30 * risk.typical_residual)
-    radius = jnp.where(is_first, risk.typical_residual / 3.5, radius)
+    radius = jnp.where(is_first, risk.typical_residual / 3, radius)
 
     curvatures = secant_curvature(loss, risk.y, state.scores, radius) * (risk.cost > 0)
     curvatures = jnp.where(is_first, risk.typical_pull / radius, curvatures)

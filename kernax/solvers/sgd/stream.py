@@ -25,7 +25,8 @@ from kernax.solvers.driver import Solution, Transformation
 from kernax.solvers.sgd.certificate import Function, measure_risk
 from kernax.solvers.sgd.chunks import Chunk
 from kernax.solvers.sgd.optimizer import Optimizer
-from kernax.solvers.sgd.rounds import LEAST_STIFFNESS, secant_curvature
+from kernax.solvers.sgd.rounds import LEAST_STIFFNESS
+from kernax.solvers.sgd.shrinking import secant_curvature
 from kernax.solvers.sgd.steps import FORGETTING, blend
 
 BATCH = 2304
