@@ -4,6 +4,7 @@ import lzma
 from pathlib import Path
 
 import numpy as np
+from scipy import sparse
 from sklearn.datasets import fetch_openml, load_svmlight_files
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
@@ -18,11 +19,26 @@ OPENML = {
 
 
 def is_available(name, folder):
+    if name == "embeddings":
+        return True
     return name in OPENML if folder is None else any(Path(folder).glob(f"{name}.*"))
+
+
+def embeddings(n_rows=30000, n_features=768, n_topics=200):
+    """Made-up rows of unit length around topics of ten classes. Variance falls as 1/rank, as in a model's."""
+    random = np.random.default_rng(0)
+    spreads, topics = np.arange(1, n_features + 1) ** -0.5, random.integers(n_topics, size=n_rows + 10000)
+    X = random.standard_normal((n_topics, n_features))[topics]
+    X = (X + 1.5 * random.standard_normal(X.shape)) * spreads
+    X = X @ np.linalg.qr(random.standard_normal((n_features, n_features)))[0]
+    X, y = X / np.linalg.norm(X, axis=1, keepdims=True), topics % 10
+    return X[:n_rows], y[:n_rows], X[n_rows:], y[n_rows:]
 
 
 def read(name, folder):
     """X and y for training and then for testing, from NAME.npz, NAME.{train,test}.xz or OpenML."""
+    if name == "embeddings":
+        return embeddings()
     if folder is None:
         data_id, n_train, is_sorted = OPENML[name]
         X, labels = fetch_openml(data_id=data_id, return_X_y=True, as_frame=False)
@@ -50,6 +66,7 @@ def load(case, folder):
     if case.scale == "pixels":
         X, X_test = X / 255, X_test / 255
     elif case.scale != "none":
+        X, X_test = (part.toarray() if sparse.issparse(part) else part for part in (X, X_test))
         scaler = StandardScaler(copy=False) if case.scale == "standard" else MinMaxScaler((-1, 1), copy=False)
         X, X_test = scaler.fit_transform(X), scaler.transform(X_test)
     if case.positive:

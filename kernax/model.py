@@ -1,6 +1,7 @@
 """The fitted function: what `fit` returns, estimators hold, and files store."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -30,6 +31,13 @@ from kernax.matrices.products import as_rows, check_pair, matvec
 from kernax.matrices.source import float_dtype
 from kernax.matrices.sparse import dense
 from kernax.matrices.stored import Columns
+
+
+def pair_of(classes: np.ndarray, columns: np.ndarray, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """For coefficients in LIBSVM's layout, the number of their pair, and whether their class is its first."""
+    is_first = columns >= classes
+    first, second = np.minimum(classes, columns), np.where(is_first, columns + 1, classes)
+    return first * (2 * n_classes - first - 1) // 2 + second - first - 1, is_first
 
 
 class Model(PyTree):
@@ -95,8 +103,15 @@ class Model(PyTree):
     @property
     def weight_vectors(self) -> np.ndarray:
         """For the linear kernel, a weight for each feature and value."""
-        weights = self._combine(self._predictor.weight_vectors)
-        return weights.reshape(len(weights), *weights.shape[1:] or (1,))
+        coef, centers = np.asarray(self.columns, np.float64), self._predictor.centers
+        if self.class_sizes is None:
+            return centers.T @ coef
+        # A centre has a coefficient in only the pairs of its own class.
+        classes = np.repeat(np.arange(len(self.class_sizes)), self.class_sizes)[:, None]
+        pairs, _ = pair_of(classes, np.arange(coef.shape[1]), len(self.class_sizes))
+        places = (pairs.ravel(), np.repeat(np.arange(len(coef)), coef.shape[1]))
+        by_pair = sparse.csr_array((coef.ravel(), places), (math.comb(len(self.class_sizes), 2), len(coef)))
+        return dense(by_pair @ centers).T
 
     @property
     def columns(self) -> Array:

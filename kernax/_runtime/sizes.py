@@ -18,8 +18,6 @@ class Sizes:
     """Steps on m centres take about as long as SMO does with this many times m support vectors."""
     support_per_blocked_center: int = 32
     """The same past `whole_centers`, where steps need far more epochs, against SMO to their tolerance."""
-    newton_effort: int = 3
-    """A row costs Newton's method this many times what a support vector costs SMO."""
     epochs_before_exact: int = 256
     """Steps with C up to 100 have converged within this many epochs. Those that have not are slow to."""
     differentiated_rows: int = 32768

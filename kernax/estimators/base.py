@@ -28,7 +28,7 @@ from kernax.estimators.callbacks import calling_back
 from kernax.estimators.frames import feature_labels, in_feature_order
 from kernax.estimators.functions import checked_block, function_source, table_source
 from kernax.estimators.named_kernels import KERNELS, named_kernel
-from kernax.estimators.parameters import NON_NEGATIVE, POSITIVE, REAL, parameter, with_parameters
+from kernax.estimators.parameters import NON_NEGATIVE, POSITIVE, REAL, nested_parameters, parameter, with_nested, with_parameters
 from kernax.kernels import Kernel, Linear
 from kernax.matrices.buffers import movable
 from kernax.matrices.host import PythonKernel
@@ -72,6 +72,22 @@ class KernelEstimator(CallbackSupportMixin, BaseEstimator):
         tags.input_tags.pairwise = self._is_precomputed
         tags.input_tags.sparse = not self._is_precomputed
         return tags
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """With `deep`, also the fields of a kernel or loss object, such as `kernel__gamma`."""
+        found = super().get_params(deep)
+        for name in ("kernel", "loss") if deep else ():
+            found |= nested_parameters(name, found.get(name))
+        return found
+
+    def set_params(self, **params: Any) -> Self:
+        """Kernels and losses are immutable, so setting one of their fields replaces them with a copy."""
+        own, nested = self.get_params(deep=False) | params, {}
+        for key in sorted(params):
+            name, _, path = key.partition("__")
+            if path and name in ("kernel", "loss") and name in own and not hasattr(own[name], "set_params"):
+                own[name] = nested[name] = with_nested(name, own[name], path, params.pop(key))
+        return super().set_params(**params | nested)
 
     def __getstate__(self) -> dict[str, Any]:
         """Devices cannot be pickled, so their name stands in."""

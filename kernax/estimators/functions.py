@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from kernax._runtime.arrays import bucket, chunks
+from kernax._runtime.arrays import bucket, chunks, fixed_noise
 from kernax.estimators._sklearn import num_samples, safe_indexing
 from kernax.kernels import Kernel
 from kernax.matrices.host import HostKernel
@@ -56,6 +56,10 @@ def _check_symmetric(table: np.ndarray) -> np.ndarray:
             "Pass the kernel of the training rows against themselves."
         )
     allowed = 1e-4 * np.abs(table[: 2**20 // len(table) + 1]).max()
+    # Two products read the table far sooner than a comparison with its transpose does.
+    signs = np.sign(fixed_noise(len(table))).astype(table.dtype)
+    if np.abs(table @ signs - signs @ table).max() <= allowed:
+        return table
     for rows in chunks(len(table), 1, 64):
         differences = np.abs(table[rows, : rows.stop] - table[: rows.stop, rows].T)
         if differences.max() > allowed:

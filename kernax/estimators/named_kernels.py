@@ -16,6 +16,7 @@ KERNELS: dict[str, type[kernels.Kernel]] = {
     "rbf": kernels.RBF,
     "exponential": kernels.Exponential,
     "laplacian": kernels.Laplacian,
+    "mahalanobis": kernels.Mahalanobis,
     "matern": kernels.Matern,
     "bspline": kernels.BSpline,
     "sigmoid": kernels.Sigmoid,
@@ -33,6 +34,8 @@ def named_kernel(
     values: dict[str, Any] = {"degree": degree, "coef0": float(coef0)}
     if "gamma" in fields and name != "additive_chi2":
         values["gamma"] = _resolve_gamma(name, gamma, X, weights)
+    if "metric" in fields:
+        values["metric"] = _resolve_gamma(name, gamma, X, weights)
     return KERNELS[name](**{field: value for field, value in values.items() if field in fields})
 
 
@@ -50,7 +53,7 @@ def _resolve_gamma(name: str, gamma: Any, X: Array, weights: np.ndarray) -> Arra
     if variance == 0:
         return 1.0
     # γ takes the inverse units of what it multiplies, so that rescaling X changes nothing.
-    if name in ("exponential", "matern", "bspline"):
+    if name in ("exponential", "mahalanobis", "matern", "bspline"):
         return 1 / np.sqrt(n_features * variance)
     return 1 / (n_features * (np.sqrt(variance) if name in ("laplacian", "chi2") else variance))
 

@@ -28,7 +28,7 @@ from kernax.estimators.targets import encode_labels, read_labels
 from kernax.kernels import Linear
 from kernax.losses import Hinge
 from kernax.matrices.predictor import group_slices
-from kernax.model import Model
+from kernax.model import Model, pair_of
 from kernax.solvers.dual.batch import Outcome
 from kernax.solvers.dual.problem import Problem
 from kernax.solvers.dual.solver import DualSolver
@@ -70,13 +70,6 @@ class Pairs(NamedTuple):
     @property
     def runs(self) -> list[slice]:
         return group_slices(self.sizes.tolist())
-
-
-def pair_of(classes: np.ndarray, columns: np.ndarray, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """For coefficients in LIBSVM's layout, the number of their pair, and whether their class is its first."""
-    is_first = columns >= classes
-    first, second = np.minimum(classes, columns), np.where(is_first, columns + 1, classes)
-    return first * (2 * n_classes - first - 1) // 2 + second - first - 1, is_first
 
 
 def sign_for(n_classes: int) -> int:

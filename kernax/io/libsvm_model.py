@@ -11,13 +11,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from kernax._runtime.files import replacing
 from kernax.estimators.one_class import OneClassSVM
-from kernax.estimators.pairs import pair_of, sign_for
+from kernax.estimators.pairs import sign_for
 from kernax.estimators.svc import SVC, NuSVC
 from kernax.estimators.svr import SVR, NuSVR
 from kernax.io.data import MAX_CONTIGUOUS, Data, FormatError, format_rows, parse_number, parse_rows, read_text
 from kernax.kernels import RBF, Kernel, Linear, Polynomial, Sigmoid
 from kernax.matrices.stored import Columns
-from kernax.model import Model
+from kernax.model import Model, pair_of
 
 # Both are in the order of svm-train's numbers.
 TYPES: dict[str, Any] = {

@@ -1,15 +1,16 @@
 """What a kernel is, and the ways to combine kernels."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kernax._runtime.arrays import Array, Rows
 from kernax._runtime.checks import require_non_negative
-from kernax._runtime.pytree import PyTree, static
+from kernax._runtime.pytree import PyTree, mixed, static
 
 
 class Kernel(PyTree):
@@ -80,6 +81,12 @@ class Kernel(PyTree):
         if positions.dtype.kind not in "iu" or positions.ndim != 1:
             raise ValueError(f"columns must be one or more integer positions, but is {columns!r}.")
         return OnColumns(self, tuple(positions.tolist()))
+
+    def after(self, feature_map: Callable[[Rows], Rows]) -> "Mapped":
+        """k(g(x), g(z)), where g maps one row. If it is a pytree, gradients reach its arrays."""
+        if not callable(feature_map):
+            raise TypeError(f"feature_map must be callable on one row, but is {feature_map!r}.")
+        return Mapped(self, feature_map)
 
     def __add__(self, other: "Kernel") -> "Kernel":
         return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
@@ -175,6 +182,55 @@ class OnColumns(Kernel):
     @property
     def positive_definite(self) -> bool | None:
         return self.kernel.positive_definite
+
+
+class EmbeddingKernel(Kernel):
+    """An `inner` kernel on rows that have been mapped. A product maps each row once, not once for each tile."""
+
+    @property
+    def inner(self) -> Kernel:
+        raise NotImplementedError
+
+    def embed(self, X: Rows) -> Rows:
+        raise NotImplementedError
+
+    def embed_pair(self, X: Rows, Z: Rows) -> tuple[Rows, Rows]:
+        """Near the origin if the inner kernel allows, since distances round badly far from it."""
+        X, Z = self.embed(X), self.embed(Z)
+        if getattr(Z, "ndim", None) != 2:
+            return X, Z
+        origin = jax.lax.stop_gradient(jnp.median(Z[:9], axis=0)) * self.inner.shift_invariant(Z.shape[1])
+        return X - origin, Z - origin
+
+    def __call__(self, X: Rows, Z: Rows) -> Array:
+        return self.inner(*self.embed_pair(X, Z))
+
+    @property
+    def positive_definite(self) -> bool | None:
+        return self.inner.positive_definite
+
+
+class Mapped(EmbeddingKernel):
+    """A kernel on the features that a function gives each row, written `kernel.after(feature_map)`."""
+
+    kernel: Kernel
+    feature_map: Callable[[Rows], Rows] = mixed()
+
+    @property
+    def inner(self) -> Kernel:
+        return self.kernel
+
+    def embed(self, X: Rows) -> Rows:
+        return jax.tree.map(lambda leaf: leaf[:, None] if leaf.ndim == 1 else leaf, jax.vmap(self.feature_map)(X))
+
+    def validate(self, X: Rows) -> None:
+        try:
+            some = self.embed(jax.tree.map(lambda leaf: leaf[:2], X))
+        except (TypeError, IndexError) as error:
+            raise ValueError(
+                f"feature_map failed on a row of X ({error}). It is given one row at a time, as a JAX array."
+            ) from error
+        self.kernel.validate(some)
 
 
 class VectorKernel(Kernel):

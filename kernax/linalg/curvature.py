@@ -25,5 +25,5 @@ class HessianRoot(PyTree):
     def system(self, matrix: KernelMatrix, x: Array, constant: Array | None = None) -> Array:
         """(I + SᵀKS)·x, with any `constant` added to every entry of K."""
         amounts = self(x)
-        values = matrix.product(amounts)
+        values = matrix.symmetric_product(amounts)
         return x + self.transposed(values if constant is None else values + constant * amounts.sum(0))

@@ -14,13 +14,18 @@ from kernax.matrices.matrix import KernelMatrix, Selection
 WIDTHS = (144, 32)
 # The ring must hold several products' columns at once.
 MIN_PAGES = 4608
+# A full ring is made this many times longer, if there is room. Each length compiles a program.
+GROWTH = 3
 
 
 class NoCache(PyTree):
     def product(
-        self, matrix: KernelMatrix, V: Array, rows: Selection, columns: Selection
+        self, matrix: KernelMatrix, V: Array, rows: Selection, columns: Selection, likely: Selection
     ) -> tuple[Array, "NoCache"]:
         return matrix.product(V, rows, columns), self
+
+    def grown(self, room: int) -> "NoCache":
+        return self
 
 
 class PageCache(PyTree):
@@ -35,9 +40,12 @@ class PageCache(PyTree):
     n_written: Array
 
     def product(
-        self, matrix: KernelMatrix, V: Array, rows: Selection, columns: Selection
+        self, matrix: KernelMatrix, V: Array, rows: Selection, columns: Selection, likely: Selection
     ) -> tuple[Array, "PageCache"]:
-        """`matrix.product` for a single column V, and the cache after it."""
+        """`matrix.product` for a single column V, and the cache after it.
+
+        A block of missing columns is filled up with those `likely` to be wanted next, best first.
+        """
         n_runs, page = len(self.serial), self.pages.shape[1]
         runs = Selection.where(Selection(rows.index // page, rows.size).marks(n_runs), n_runs)
         weights = (V[:, 0] * columns.mask).astype(matrix.dtype)
@@ -45,25 +53,39 @@ class PageCache(PyTree):
         def visit(turn: Array, carry: tuple[Array, PageCache]) -> tuple[Array, PageCache]:
             values, cache = carry
             run = runs.index[turn]
-            cache = cache._fill(matrix, run, columns)
+            cache = cache._fill(matrix, run, columns, likely)
             places = cache.serial[run, columns.index] % self._capacity
             return values.at[run].set(_weighted_sum(cache.pages, places, weights, columns.size)), cache
 
         values, cache = lax.fori_loop(0, runs.size, visit, (jnp.zeros((n_runs, page), matrix.dtype), self))
         return values.ravel()[rows.index, None].astype(V.dtype), cache
 
+    def grown(self, room: int) -> "PageCache":
+        """A longer ring, if this one has begun to overwrite itself and `room` bytes would hold both."""
+        factor = min(GROWTH, room // self.pages.nbytes - 1, -(-self.serial.size // self._capacity))
+        return self._repeated(factor) if factor > 1 and int(self.n_written) > self._capacity else self
+
+    @compiled("factor")
+    def _repeated(self, factor: int) -> "PageCache":
+        """Every page is then at its place in the longer ring too."""
+        places = jnp.arange(factor * self._capacity + WIDTHS[0]) % self._capacity
+        serial = jnp.where(self.serial < self.n_written + WIDTHS[0] - self._capacity, -1, self.serial)
+        return PageCache(self.pages.at[places].get(mode="promise_in_bounds"), serial, self.n_written)
+
     @property
     def _capacity(self) -> int:
         """The ring leaves spare pages at the end, for the padding of a block."""
         return len(self.pages) - WIDTHS[0]
 
-    def _fill(self, matrix: KernelMatrix, run: Array, columns: Selection) -> "PageCache":
+    def _fill(self, matrix: KernelMatrix, run: Array, columns: Selection, likely: Selection) -> "PageCache":
         """The cache with every one of these columns present on this run of rows."""
         length, (wide, narrow) = len(columns.index), WIDTHS
         # Pages that this very call might overwrite count as missing.
         oldest_safe = jnp.maximum(self.n_written + length + 2 * wide - self._capacity, 0)
-        missing = Selection.where(columns.mask & (self.serial[run, columns.index] < oldest_safe), length)
-        wanted = jnp.pad(columns.index[missing.index], (0, wide), mode="edge")
+        index = jnp.concatenate([columns.index, likely.index])
+        is_missing = jnp.concatenate([columns.mask, likely.mask]) & (self.serial[run, index] < oldest_safe)
+        missing, n_needed = Selection.where(is_missing, length), is_missing[:length].sum()
+        wanted = jnp.pad(index[missing.index], (0, wide), mode="edge")
 
         def write_until(n_left: int, width: int, start: tuple[Array, PageCache]) -> tuple[Array, PageCache]:
             def write(carry: tuple[Array, PageCache]) -> tuple[Array, PageCache]:
@@ -73,9 +95,9 @@ class PageCache(PyTree):
                 # `done` is never negative, but this stops XLA from fetching the rows when none are missing.
                 return done + count, cache._write(matrix, run + (done < 0), these)
 
-            return lax.while_loop(lambda carry: missing.size - carry[0] > n_left, write, start)
+            return lax.while_loop(lambda carry: n_needed - carry[0] > n_left, write, start)
 
-        return write_until(0, narrow, write_until(wide - narrow, wide, (jnp.int32(0), self)))[1]
+        return write_until(0, narrow, write_until(wide - 2 * narrow, wide, (jnp.int32(0), self)))[1]
 
     def _write(self, matrix: KernelMatrix, run: Array, columns: Selection) -> "PageCache":
         page = self.pages.shape[1]
@@ -106,9 +128,10 @@ def empty_cache(matrix: KernelMatrix, room: int, n_problems: int) -> NoCache | P
     length, page_rows = matrix.height, matrix.hardware.sizes.page_rows
     # A pair of classes wants only some runs of rows, so its pages are shorter.
     page = tile_length(length, page_rows if n_problems > 1 else 2 * page_rows)
-    # Clearing memory is not free, so this guesses at the need: a support vector for every six rows
-    # or, where a miss means a call to Python, for every two.
-    n_columns = max(length / (2 if matrix.kernel.contains(HostKernel) else 6), MIN_PAGES / 2)
+    # Clearing memory is not free, so it starts with a column for every six rows. Pairs need half of each,
+    # and where a miss means a call to Python, it pays to be generous.
+    rows_per_column = 2 if matrix.kernel.contains(HostKernel) else 6 if n_problems == 1 else 12
+    n_columns = max(length / rows_per_column, MIN_PAGES / 2)
     n_pages = int(min(length * n_columns, room / matrix.dtype.itemsize)) // page
     index_entries = length**2 / page
     # With a small share of the columns, pages are overwritten before they are read, which is worse than none.

@@ -14,6 +14,7 @@ from kernax._runtime.hardware import Hardware
 from kernax._runtime.pytree import PyTree, static
 from kernax.fused.matvec import can_fuse, fused_matvec
 from kernax.kernels import Kernel, Linear
+from kernax.kernels.base import EmbeddingKernel
 from kernax.matrices.lanes import in_any_lane
 
 # On a GPU each tile costs a wait for the host, so tiles are as large as this, budget permitting.
@@ -103,8 +104,8 @@ class KernelMatrix(PyTree):
         if not self._has_long_rows:
             return self.block(rows, rows)
         half = len(rows) // 2
-        left, corner = self.block(rows, rows[:half]), take(self.Z, rows[half:])
-        return jnp.hstack([left, jnp.vstack([left[half:].T, self.evaluate(corner, corner)])])
+        left, corner = self.block(rows, rows[:half]), self.block(rows[half:], rows[half:])
+        return jnp.hstack([left, jnp.vstack([left[half:].T, corner])])
 
     def strip(self, rows: Array) -> Array:
         """The block of these rows against every column."""
@@ -140,6 +141,9 @@ class KernelMatrix(PyTree):
 
         Derivatives recompute each tile, so they too need only a tile's memory.
         """
+        if isinstance(self.kernel, EmbeddingKernel):
+            inner = self._embedded(self.kernel, rows or self.rows, columns or self.columns)
+            return inner.product(V, rows and inner.rows)
         # A selection is often mostly padding, which half-sized tiles skip more of.
         divisor = 2 if rows else 1
         rows, columns = rows or self.rows, columns or self.columns
@@ -150,6 +154,42 @@ class KernelMatrix(PyTree):
         if can_fuse(self.hardware, self.kernel, self.X, V):
             return _fused_product(self, V, rows, columns)
         return self._tiled_product(V, rows, columns, divisor)
+
+    def symmetric_product(self, V: Array) -> Array:
+        """`product` for a matrix of rows against themselves, with each tile serving as its own mirror image.
+
+        It has no derivatives.
+        """
+        if isinstance(self.kernel, EmbeddingKernel) and type(self) is KernelMatrix:
+            return self._embedded(self.kernel, self.rows, self.rows).symmetric_product(V)
+        side = tile_length(self.height, self.hardware.sizes.tile_rows)
+        is_plain = type(self) is KernelMatrix and type(self.kernel) is not Linear
+        if not is_plain or self.hardware.is_gpu or self.height < 4 * side:
+            return self.product(V)
+        width = tile_length(side, self._tile_entries // side)
+        index, weights = self.rows.index, jnp.where(self.rows.mask[:, None], V, 0).astype(self.dtype)
+
+        def add_strip(number: Array, sums: Array) -> Array:
+            top = number * side
+            own, own_weights = (lax.dynamic_slice_in_dim(part, top, side) for part in (index, weights))
+            x = take(self.X, own)
+
+            def add_tile(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+                total, sums = carry
+                columns, amounts, old = (
+                    lax.dynamic_slice_in_dim(part, turn * width, width) for part in (index, weights, sums)
+                )
+                block = self.evaluate(x, take(self.Z, columns))
+                new = old + (turn * width < top) * _transposed_times(block, own_weights)
+                return total + times(block, amounts), lax.dynamic_update_slice_in_dim(
+                    sums, new, turn * width, 0
+                )
+
+            n_tiles = -(-jnp.minimum(top + side, self.n_rows) // width)
+            total, sums = lax.fori_loop(0, n_tiles, add_tile, (jnp.zeros_like(V[:side]), sums))
+            return lax.dynamic_update_slice_in_dim(sums, total, top, 0)
+
+        return lax.fori_loop(0, -(-self.n_rows // side), add_strip, jnp.zeros_like(V))
 
     def round_trip(
         self, rows: Array, V: Array, respond: Callable[[Array, Any], tuple[Array, Any]], per_row: Any
@@ -192,6 +232,11 @@ class KernelMatrix(PyTree):
         sums, notes = lax.map(visit, split((rows, per_row), height))
         return sums.sum(0), jax.tree.map(lambda leaf: leaf.reshape(len(rows), *leaf.shape[2:]), notes)
 
+    def _embedded(self, kernel: EmbeddingKernel, rows: Selection, columns: Selection) -> "KernelMatrix":
+        X, Z = cast(kernel.embed_pair(take(self.X, rows.index), take(self.Z, columns.index)), self.dtype)
+        inner = cast(kernel.inner, self.dtype)
+        return self.replace(kernel=inner, X=X, Z=Z, n_rows=rows.size, n_columns=columns.size)
+
     @property
     def _has_long_rows(self) -> bool:
         return self.row_length >= self.hardware.sizes.long_row
@@ -210,7 +255,7 @@ class KernelMatrix(PyTree):
     def _tiled_product(self, V: Array, rows: Selection, columns: Selection, divisor: int = 1) -> Array:
         # A squarer tile reads long rows fewer times.
         tallest = int(self.hardware.sizes.tile_rows * self._stretch) // (
-            2 if self._has_long_rows else divisor
+            4 if self._has_long_rows else divisor
         )
         height = tile_length(len(rows.index), tallest)
         width = tile_length(

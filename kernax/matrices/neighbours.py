@@ -7,11 +7,16 @@ import numpy as np
 
 from kernax._runtime.arrays import Rows, chunks, on_host, take
 from kernax.kernels import Kernel
+from kernax.kernels.base import EmbeddingKernel
 from kernax.matrices.buffers import typical_row
 
 
 def as_points(kernel: Kernel, rows: Rows, index: np.ndarray) -> np.ndarray:
     """`rows[index]` as float32 vectors, whose distances follow the kernel's metric if it has one."""
+    if isinstance(kernel, EmbeddingKernel):
+        parts = [on_host(kernel.embed(take(rows, index[chunk]))) for chunk in chunks(len(index), 1, 2**15)]
+        embedded = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+        return as_points(kernel.inner, embedded, np.arange(len(index)))
     leaf, scale = jax.tree.leaves(rows)[0], np.sqrt(getattr(kernel, "metric", 1.0))
     points = np.empty((len(index), math.prod(leaf.shape[1:])), np.float32)
     origin = typical_row(take(leaf, index[:32])).ravel()

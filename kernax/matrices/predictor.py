@@ -16,12 +16,15 @@ from kernax._runtime.sizes import CPU
 from kernax.kernels import Kernel, Linear
 from kernax.matrices.buffers import build_matrix, find_origin, to_buffer
 from kernax.matrices.matrix import KernelMatrix, Selection
+from kernax.matrices.mostly_zero import skipping_zeros
 from kernax.matrices.padding import padded_width
 from kernax.matrices.sparse import canonical, dense, is_wide, split_features
 
 # Rounding in float32 grows with the squared distance from the origin, so rows this many times
 # farther out than the median centre are evaluated in float64.
 FAR = 256
+# Finding the zeros in a row takes about as long as its entries against this many centres do.
+FEWEST_CENTERS = 576
 
 
 def group_slices(sizes: Sequence[int]) -> list[slice]:
@@ -91,7 +94,7 @@ class Predictor:
             )
 
         matrix = matrix_on(np.arange(len(X)), dtype)
-        values = self._sums(matrix)
+        values = self._sums(skipping_zeros(matrix) if len(centers) >= FEWEST_CENTERS else matrix)
         if dtype != FLOAT64:
             limit = self._once("limit", lambda: FAR * np.median(_squared_norms(matrix.Z, len(centers))))
             is_near = (_squared_norms(matrix.X, len(X)) <= limit) & np.isfinite(values).all(axis=(1, 2))

@@ -93,3 +93,8 @@ def whole_block(matrix: KernelMatrix) -> Array:
 @compiled()
 def product(matrix: KernelMatrix, V: Array) -> Array:
     return matrix.product(V)
+
+
+@compiled()
+def symmetric_product(matrix: KernelMatrix, V: Array) -> Array:
+    return matrix.symmetric_product(V)

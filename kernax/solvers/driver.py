@@ -76,11 +76,17 @@ def run[AnyState: State](
     progress: Progress,
     first_steps: int = 1,
     report: Report | None = None,
+    prepare: Callable[[AnyState], AnyState] = lambda state: state,
 ) -> AnyState:
-    """Step until `state.status.done`. The result does not depend on where Python interrupts."""
+    """Step until `state.status.done`. The result does not depend on where Python interrupts.
+
+    At each interruption, `prepare` may change the state's shape.
+    """
     if is_traced(solver, state):
         return _advance(solver, state, np.iinfo(np.int32).max)
-    return drive(functools.partial(_advance, solver), state, progress, first_steps, report)
+    return drive(
+        lambda state, count: _advance(solver, prepare(state), count), state, progress, first_steps, report
+    )
 
 
 def run_inner[AnyState: State](solver: Solver[AnyState], state: AnyState, progress: Progress) -> AnyState:

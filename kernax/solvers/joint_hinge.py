@@ -25,7 +25,11 @@ from kernax.solvers.dual.problem import has_no_margin
 from kernax.solvers.dual.smo import STEPS_BETWEEN_CHECKS, argmax, lane_argmax
 from kernax.solvers.interior import count_variables, solve_working_set
 
-SET_SIZE = 288
+# A move takes time in proportion to its working set, and each set a pass over the rows, so long problems have
+# long sets.
+SHORT_SET, LONG_SET, MANY_ROWS = 288, 1152, 18432
+# A row is set aside, until the next check, once it is this many gaps from wanting to move.
+SHRINK_MARGIN = 0.5
 # The limit on moves, which only ends hopeless fits. A small problem counts as 1,000 rows more.
 MOVES_PER_ROW = 5000
 # Most fits end within this many moves, and as many for each row. The rest turn to the interior-point method.
@@ -35,7 +39,8 @@ PATIENCE, PATIENCE_PER_ROW = 1_000_000, 200
 class JointState(NamedTuple):
     coef: Array
     values: Array
-    """K·coef."""
+    """K·coef, which is up to date on the active rows only."""
+    is_active: Array
     intercept: Array
     working_set: Array
     tol: Array
@@ -64,7 +69,7 @@ class JointHinge(PyTree):
         """The residuals, each row's violation, and the move that the intercept is due."""
         drift = self.constant * state.coef.sum(0)
         residual = self.y - state.values - state.intercept - drift
-        return residual, _violations(state.coef.T, self.upper.T, residual.T), drift
+        return residual, state.is_active * _violations(state.coef.T, self.upper.T, residual.T), drift
 
     def step(self, state: JointState) -> JointState:
         residual, violations, _ = self.measure(state)
@@ -76,18 +81,28 @@ class JointHinge(PyTree):
         new, n_moves = _improve(block, upper.T, old.T, take(residual, positions).T, target)
         moved = Selection.where((old != new.T).any(1), len(rows))
         change = (new.T - old)[moved.index]
-        values = state.values + self.matrix.product(change, columns=Selection(rows[moved.index], moved.size))
+        active = Selection.where(state.is_active, len(violations))
+        effect = self.matrix.product(change, active, Selection(rows[moved.index], moved.size))
+        values = state.values + active.scatter(effect)
         state = state._replace(coef=state.coef.at[positions].set(new.T), values=values, working_set=positions)
 
-        _, violations, drift = self.measure(state)
+        residual, violations, drift = self.measure(state)
         gap = jnp.maximum(violations.max(), jnp.abs(drift).max())
         is_due = violations.max() <= jnp.abs(drift).max()
         n_iter = state.status.n_iter + jnp.maximum(n_moves, len(rows))
         is_close = ~(gap > jnp.maximum(state.tol, self.noise(state)))
         done = is_close | (n_iter >= self.max_iter) | self.is_inseparable(state)
         return state._replace(
-            intercept=state.intercept + (is_due & ~done) * drift, status=Status(gap, n_iter, done)
+            intercept=state.intercept + (is_due & ~done) * drift,
+            is_active=state.is_active & (self._slacks(state, residual) <= SHRINK_MARGIN * gap),
+            status=Status(gap, n_iter, done),
         )
+
+    def _slacks(self, state: JointState, residual: Array) -> Array:
+        """How far each row is from wanting to move. Only a row with room in just one class can be far."""
+        has_room = state.coef < self.upper
+        least_of_others = jnp.where(has_room, jnp.inf, residual).min(1)
+        return jnp.where(has_room.sum(1) > 1, 0, least_of_others - jnp.sum(has_room * residual, axis=1))
 
     def noise(self, state: JointState) -> Array:
         """The violation that rounding alone can cause."""
@@ -104,7 +119,8 @@ class JointHinge(PyTree):
         last, length = state.working_set, len(violations)
         is_on_margin = jnp.sum(take(state.coef < self.upper, last), axis=1) > 1
         kept = last[jnp.argsort(~is_on_margin | (last == length), stable=True)[: len(last) // 2]]
-        scores = violations.at[kept].set(-1)
+        kept = jnp.where(take(state.is_active, kept), kept, length)
+        scores = jnp.where(state.is_active, violations, -1).at[kept].set(-1)
         best = lane_argmax(scores, len(kept))
         return jnp.concatenate([jnp.where(scores[best] >= 0, best, length), kept])
 
@@ -206,16 +222,26 @@ def _start(
     constant = fit_intercept * (
         solver.matrix.diagonal(solver.matrix.rows.index).mean() / 10 + 10 / solver.cost.sum()
     )
-    positions = jnp.full(min(SET_SIZE, len(coef)), len(coef), jnp.int32)
+    set_size = LONG_SET if len(coef) > MANY_ROWS else min(SHORT_SET, len(coef))
+    positions = jnp.full(set_size, len(coef), jnp.int32)
     zero = jnp.zeros((), coef.dtype)
     return constant, JointState(
-        coef, coef, intercept, positions, zero + tol, zero, Status.initial(coef.dtype)
+        coef,
+        coef,
+        solver.matrix.rows.mask,
+        intercept,
+        positions,
+        zero + tol,
+        zero,
+        Status.initial(coef.dtype),
     )
 
 
 @compiled()
 def _check(solver: JointHinge, state: JointState, tol: Array) -> JointState:
-    state = state._replace(values=solver.matrix.product(state.coef))
+    state = state._replace(
+        values=solver.matrix.symmetric_product(state.coef), is_active=solver.matrix.rows.mask
+    )
     residual, violations, drift = solver.measure(state)
     penalty = jnp.sum(state.coef * state.values) / 2
     losses = MulticlassHinge().value(solver.y, solver.y - residual)

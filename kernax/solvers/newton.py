@@ -14,15 +14,19 @@ from kernax._runtime.arrays import Array, on_host, pad, ratio
 from kernax._runtime.compiling import compiled, is_traced
 from kernax._runtime.progress import Status
 from kernax._runtime.pytree import PyTree
+from kernax.kernels import Linear
 from kernax.linalg.cg import ConjugateGradients
 from kernax.linalg.curvature import HessianRoot
 from kernax.linalg.factor import Inverse, apply, apply_transpose, shifted_inverse
 from kernax.linalg.low_rank import pivoted_cholesky
 from kernax.losses import Loss
 from kernax.matrices.matrix import KernelMatrix, rounding
+from kernax.matrices.products import symmetric_product
 from kernax.solvers.driver import Settings, Solution, repeat, run_inner
 
 MAX_STEPS = 200
+# From this many rows, the first steps are worth taking on the preconditioner's low-rank kernel, to this gap.
+MANY_ROWS, ROUGH_TOL = 9216, 0.03
 
 
 class System(PyTree):
@@ -53,6 +57,8 @@ class LowRankInverse(PyTree):
 
 class Iterate(NamedTuple):
     coef: Array
+    values: Array
+    """K·coef."""
     intercept: Array
     objective: Array
     gap: Array
@@ -92,16 +98,35 @@ def solve_newton(
     coef, intercept = (
         (0 * y, 0 * y[0]) if init is None else (init.coef, settings.fit_intercept * init.intercept)
     )
-    unknown = np.array(np.inf, y.dtype)
+    coef = pad(coef, length)
+    if init is None and len(y) > MANY_ROWS and not is_traced(problem) and type(matrix) is KernelMatrix:
+        rough = problem.replace(matrix=_low_rank(matrix, factor))
+        quiet = settings._replace(tol=ROUGH_TOL, max_iter=MAX_STEPS)
+        coef, _, intercept, *_ = _minimize(rough, factor, coef, intercept, quiet)
+    end = _minimize(problem, factor, coef, intercept, settings)
+    is_stuck = ~(end.gap <= tol) & (end.n_iter < max_iter)
+    return Solution(
+        end.coef[: len(y)], end.intercept, end.objective, end.gap, end.n_iter, end.gap <= tol, is_stuck
+    )
+
+
+def _minimize(
+    problem: SmoothRisk, factor: Array, coef: Array, intercept: Array, settings: Settings
+) -> Iterate:
+    matrix, max_iter, unknown = problem.matrix, settings.max_iter or MAX_STEPS, np.array(np.inf, coef.dtype)
 
     def advance(iterate: Iterate) -> Iterate:
-        iterate, values, shortfall, rhs, solver = _linearize(problem, factor, iterate, tol)
-        solver = solver.replace(
-            system=solver.system.replace(matrix=matrix),
-            preconditioner=solver.preconditioner.replace(factor=factor),
-        )
-        x = run_inner(solver, solver.start(on_host(rhs)), settings.progress).solution
-        iterate = on_host(_line_search(problem, iterate, values, shortfall, solver.system, x))
+        iterate, shortfall, rhs, solver = _linearize(problem, factor, iterate, settings.tol)
+        if is_traced(iterate) or on_host(iterate.gain) > 0:
+            solver = solver.replace(
+                system=solver.system.replace(matrix=matrix),
+                preconditioner=solver.preconditioner.replace(factor=factor),
+            )
+            x = run_inner(solver, solver.start(on_host(rhs)), settings.progress).solution
+            iterate = _line_search(problem, iterate, shortfall, solver.system, x)
+        else:
+            iterate = iterate._replace(n_iter=np.int32(on_host(iterate.n_iter) + 1))
+        iterate = on_host(iterate)
         if not is_traced(iterate):
             settings.progress.report(Status(iterate.gap, iterate.n_iter, False))
         return iterate
@@ -109,17 +134,15 @@ def solve_newton(
     def is_done(iterate: Iterate) -> Array:
         return (iterate.n_iter >= max_iter) | ~(iterate.gain > 0)
 
-    end = repeat(
-        advance,
-        Iterate(pad(coef, length), intercept, unknown, unknown, unknown, np.int32(0)),
-        is_done,
-        settings.progress,
-        problem,
-    )
-    is_stuck = ~(end.gap <= tol) & (end.n_iter < max_iter)
-    return Solution(
-        end.coef[: len(y)], end.intercept, end.objective, end.gap, end.n_iter, end.gap <= tol, is_stuck
-    )
+    values = on_host(symmetric_product(matrix, coef)) if is_traced(problem, coef) or coef.any() else coef
+    start = Iterate(coef, values, intercept, unknown, unknown, unknown, np.int32(0))
+    return repeat(advance, start, is_done, settings.progress, problem)
+
+
+@compiled()
+def _low_rank(matrix: KernelMatrix, factor: Array) -> KernelMatrix:
+    features = factor[:-1].T
+    return matrix.replace(kernel=Linear(), X=features, Z=features)
 
 
 @compiled("rank")
@@ -149,13 +172,13 @@ def _invert(factor: Array, root: HessianRoot, constant: Array) -> LowRankInverse
 @compiled()
 def _linearize(
     problem: SmoothRisk, factor: Array, iterate: Iterate, tol: Array
-) -> tuple[Iterate, Array, Array, Array, ConjugateGradients]:
+) -> tuple[Iterate, Array, Array, ConjugateGradients]:
     matrix, loss, cost, coef = problem.matrix, problem.loss, problem.cost, iterate.coef
-    values = matrix.product(coef) * matrix.rows.mask[:, None]
+    values = iterate.values * matrix.rows.mask[:, None]
     scores, objective = values + iterate.intercept, problem.objective(coef, values, iterate.intercept)
     dual_coef, (curvature, v) = cost * loss.pull(problem.y, scores), loss.curvature(problem.y, scores)
     root, shortfall = HessianRoot(jnp.sqrt(cost * jnp.maximum(curvature, 0)), v), dual_coef - coef
-    image = matrix.product(shortfall)
+    image = matrix.symmetric_product(shortfall)
     stiffness = jnp.sum(root.scale**2 * (1 - v**2), axis=0)
     excess = jnp.abs(jnp.sum(shortfall * image)) + problem.fit_intercept * jnp.sum(
         ratio(dual_coef.sum(0) ** 2, stiffness)
@@ -177,18 +200,22 @@ def _linearize(
     iterate = iterate._replace(
         objective=objective, gap=jnp.maximum(gap, noise), gain=jnp.where(is_over, 0, iterate.gain)
     )
-    return iterate, values, shortfall, rhs, solver
+    return iterate, shortfall, rhs, solver
 
 
 @compiled()
 def _line_search(
-    problem: SmoothRisk, iterate: Iterate, values: Array, shortfall: Array, system: System, x: Array
+    problem: SmoothRisk, iterate: Iterate, shortfall: Array, system: System, x: Array
 ) -> Iterate:
     change = shortfall - system.root(x)
-    moves = (change, problem.matrix.product(change), system.constant * (iterate.coef + change).sum(0))
+    moves = (
+        change,
+        problem.matrix.symmetric_product(change),
+        system.constant * (iterate.coef + change).sum(0),
+    )
 
     def at_length(length: Array) -> tuple[Array, ...]:
-        starts = (iterate.coef, values, iterate.intercept)
+        starts = (iterate.coef, iterate.values, iterate.intercept)
         return tuple(start + length * move for start, move in zip(starts, moves, strict=True))
 
     lengths = jnp.append(0.5 ** jnp.arange(16, dtype=x.dtype), 0)
@@ -198,6 +225,6 @@ def _line_search(
     # Near the optimum the gain is lost in rounding, and the full step is the one to trust.
     noise = 16 * jnp.finfo(x.dtype).eps * iterate.objective
     best = jnp.where(iterate.gain == 0, -1, jnp.argmax(objectives <= objectives.min() + noise))
-    coef, _, intercept = at_length(lengths[best])
+    coef, values, intercept = at_length(lengths[best])
     gain = jnp.where(lengths[best] > 0, jnp.maximum(iterate.objective - objectives[best], noise), 0)
-    return Iterate(coef, intercept, objectives[best], iterate.gap, gain, iterate.n_iter + 1)
+    return Iterate(coef, values, intercept, objectives[best], iterate.gap, gain, iterate.n_iter + 1)

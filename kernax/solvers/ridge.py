@@ -18,7 +18,7 @@ from kernax.linalg.cholesky import Cholesky
 from kernax.linalg.factor import Inverse, PseudoInverse, apply, apply_transpose, shifted_inverse
 from kernax.linalg.low_rank import pivoted_cholesky
 from kernax.matrices.matrix import KernelMatrix, rounding
-from kernax.matrices.products import product
+from kernax.matrices.products import symmetric_product
 from kernax.matrices.source import Source
 from kernax.solvers.driver import Settings, Solution, run
 from kernax.solvers.spread import varying_share
@@ -54,7 +54,10 @@ class RidgeSystem(PyTree):
         return V - self.constant.astype(V.dtype) * (self.constant * V).sum(0).astype(V.dtype)
 
     def __call__(self, x: Array) -> Array:
-        return self.project(self.scale * self.matrix.product(self.scale * self.project(x))) + self.alpha * x
+        return (
+            self.project(self.scale * self.matrix.symmetric_product(self.scale * self.project(x)))
+            + self.alpha * x
+        )
 
 
 class Woodbury(PyTree):
@@ -142,7 +145,7 @@ def _refine(
     tol, max_iter, progress = settings.tol, settings.max_iter or MAX_ITER, settings.progress
     precise = fast if fast.dtype == source.widest_dtype else source.matrix(source.widest_dtype)
     reference = share * xp.linalg.norm(system.project(system.scale * y), axis=0)
-    fitted = on_host(product(precise, coef)) if source.is_traced or coef.any() else 0 * y
+    fitted = on_host(symmetric_product(precise, coef)) if source.is_traced or coef.any() else 0 * y
     residual, *_, gap = on_host(_assess(system, y, coef, fitted, reference))
     n_iter = 0
     for turn in range(MAX_REFINEMENTS):
@@ -159,9 +162,9 @@ def _refine(
         coef, n_iter, last_gap = coef + change, n_iter + n_steps, gap if turn else np.inf
         noise = rounding(fast.entry_error, change) * xp.linalg.norm(system.scale)
         if precise is not fast and np.all(noise < tol * reference):
-            fitted = fitted + on_host(product(fast, change))
+            fitted = fitted + on_host(symmetric_product(fast, change))
         else:
-            fitted = on_host(product(precise, coef))
+            fitted = on_host(symmetric_product(precise, coef))
         residual, intercept, objective, gap = on_host(_assess(system, y, coef, fitted, reference))
         if (
             source.is_traced

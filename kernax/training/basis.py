@@ -8,6 +8,7 @@ from kernax._runtime.arrays import Array, take
 from kernax.bases.basis import AllRows, Basis, Centers, Features
 from kernax.bases.blocks import order_in_blocks
 from kernax.matrices.matrix import KernelMatrix
+from kernax.matrices.mostly_zero import skipping_zeros
 from kernax.matrices.source import Source
 from kernax.matrices.stored import store
 from kernax.training.plan import BasisKind, Plan, Storage
@@ -17,6 +18,8 @@ from kernax.training.task import Task
 def matrices_for(source: Source, plan: Plan, centers: Array | None = None) -> Iterator[KernelMatrix]:
     """The kernel matrix in each precision that the plan allows, cheapest first, and stored if it says so."""
     for matrix in source.matrices(plan.allowed_rounding, centers):
+        if plan.is_exact and centers is None and not source.is_traced:
+            matrix = skipping_zeros(matrix)
         yield store(matrix, plan.room) if plan.storage == Storage.STORED and centers is None else matrix
 
 

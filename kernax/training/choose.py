@@ -14,7 +14,7 @@ from kernax._runtime.arrays import FLOAT32, FLOAT64, Array, bucket
 from kernax._runtime.hardware import Hardware
 from kernax._runtime.machine import Machine, is_large_file
 from kernax.bases.blocks import block_length, preconditioner_bytes, reserve_preconditioner
-from kernax.kernels import Linear
+from kernax.kernels import Linear, Mahalanobis
 from kernax.kernels.base import StationaryKernel
 from kernax.losses import JointLoss, Logistic, MulticlassHinge, PiecewiseQuadratic, Softmax
 from kernax.matrices.source import BYTES_PER_ROW
@@ -162,9 +162,7 @@ def exact_effort(task: Task) -> float:
         return np.inf
     if task.is_least_squares or isinstance(task.loss, MulticlassHinge):  # the columns share kernel values
         return 1
-    if isinstance(task.loss, PiecewiseQuadratic):
-        return task.y.shape[1] ** 0.5
-    return Hardware.current().sizes.newton_effort
+    return task.y.shape[1] ** 0.5
 
 
 def most_centers(task: Task) -> tuple[int, str]:
@@ -281,7 +279,7 @@ def _has_neighbourhoods(task: Task) -> bool:
     source, sizes = task.source, Hardware.current().sizes
     longest = source.size if task.problem_sizes is None else int(task.problem_sizes.max())
     return (
-        isinstance(source.kernel, StationaryKernel)
+        isinstance(source.kernel, StationaryKernel | Mahalanobis)
         and longest > sizes.undivided_rows
         and source.row_length < sizes.long_row
         and not (source.is_traced or task.is_constrained or task.options.max_iter)

@@ -18,11 +18,10 @@ from kernax.solvers.dual.working_set import solve_working_set
 # A working set is solved until its gap is this share of the whole problem's. Going further is wasted,
 # since the variables outside it have yet to respond, unless the set holds every active one.
 SET_PROGRESS = 0.25
-# A variable is set aside once it is at a bound by this share of the gap. LIBSVM's rule comes to 0.5;
-# this one saves more, and the checks repair its mistakes.
-SHRINK_MARGIN = 0.15
+# A variable is set aside once it is at a bound by this share of the gap. LIBSVM's rule comes to 0.5.
+SHRINK_MARGIN = 0.4
 # Everything is checked again when the gap has fallen by this factor.
-CHECK_AFTER = 0.1
+CHECK_AFTER = 0.05
 
 
 class Point(NamedTuple):
@@ -108,7 +107,7 @@ class Decomposition(PyTree):
         changed = Selection.where((change != 0) & (take(variables.row, positions) >= 0), len(change))
         columns = Selection(jnp.maximum(take(variables.row, positions[changed.index]), 0), changed.size)
         values, cache = self._product(
-            cache, change[changed.index, None], among & (variables.row >= 0), columns
+            cache, change[changed.index, None], among & (variables.row >= 0), columns, self._likely(state)
         )
         effect = values.at[positions].add(take(variables.ridge, positions) * change)
         checked = state.checked._replace(residual=state.checked.residual - is_checking * effect)
@@ -117,17 +116,28 @@ class Decomposition(PyTree):
         )
         return self._review(state._replace(point=point, checked=checked), among, changed.size > 0), cache
 
-    def _product(self, cache: Any, V: Array, among: Array, columns: Selection) -> tuple[Array, Any]:
+    def _likely(self, state: DualState) -> Selection:
+        """The rows of the variables at zero that are nearest to moving, nearest first."""
+        gains, losses, extremes = self._extremes(state.point, state.is_active)
+        middle = of_group(extremes.middle, self.variables.group)
+        scores = jnp.where(state.point.coef == 0, jnp.maximum(gains - middle, middle - losses), -jnp.inf)
+        best = lane_argmax(scores, self.set_size // 4)
+        rows = self.variables.row[best[jnp.argsort(-scores[best])]]
+        return Selection(jnp.maximum(rows, 0), jnp.sum(scores[best] > -jnp.inf))
+
+    def _product(
+        self, cache: Any, V: Array, among: Array, columns: Selection, likely: Selection
+    ) -> tuple[Array, Any]:
         """K[:, columns]·V for the variables `among`, and zero for the others."""
         own_rows, n_rows = jnp.maximum(self.variables.row, 0), self.matrix.height
         wanted = Selection.where(among, len(among))
         rows = Selection(own_rows[wanted.index], wanted.size)
         if len(among) <= n_rows:
-            values, cache = cache.product(self.matrix, V, rows, columns)
+            values, cache = cache.product(self.matrix, V, rows, columns, likely)
             return wanted.scatter(values[:, 0]), cache
         # Variables share rows, as in ν-SVR, and each row need be computed only once.
         rows = Selection.where(rows.marks(n_rows), n_rows)
-        values, cache = cache.product(self.matrix, V, rows, columns)
+        values, cache = cache.product(self.matrix, V, rows, columns, likely)
         return jnp.where(among, rows.scatter(values[:, 0])[own_rows], 0), cache
 
     def _check_or_improve(self, state: DualState) -> tuple[DualState, Array, Array]:
@@ -207,7 +217,9 @@ class Decomposition(PyTree):
         coef, n_iter = state.point.coef, state.status.n_iter
         gains, losses, extremes = self._extremes(state.point, among)
         middle, gap = of_group(extremes.middle, self.variables.group), extremes.gap
-        is_active = among & (jnp.maximum(gains - middle, middle - losses) >= -self.shrink_margin * gap)
+        # From a start of zero nearly all are active, and haste saves more than the first check has to repair.
+        margin = self.shrink_margin * jnp.where(state.checked.coef.any(), 1, 1 / 2)
+        is_active = among & (jnp.maximum(gains - middle, middle - losses) >= -margin * gap)
 
         is_unfinished = state.is_checking & jnp.any(coef != state.checked.coef)
         is_fresh = state.is_checking & ~is_unfinished

@@ -150,6 +150,9 @@ class DualSolver:
             end = on_host(run(*SideBySide.start(batches, firsts), progress).lanes)
             return [self._outcome(batch, take(end, lane)) for lane, batch in enumerate(batches)]
 
+        def make_room(state: BatchState) -> BatchState:
+            return state._replace(cache=state.cache.grown(self.settings.cache_bytes))
+
         def run_lane(batch: Batch, start: Array) -> Outcome:
             def report(state: BatchState, status: Status) -> None:
                 share_done = int(state.current) / batch.n_problems
@@ -158,7 +161,8 @@ class DualSolver:
             # Most small problems end in one call. A step is one problem, however short.
             set_size, length = batch.problems.matrix.hardware.sizes.working_set, start.shape[1]
             first_steps = FIRST_STEPS * max(set_size // length, 1) if length <= 16 * set_size else 1
-            state = run(batch, batch.start(start, self._cache), progress, first_steps, report)
+            first_steps = first_steps if isinstance(self._cache, NoCache) else 1  # it may have to grow
+            state = run(batch, batch.start(start, self._cache), progress, first_steps, report, make_room)
             self._cache = state.cache
             return self._outcome(batch, state)
 
