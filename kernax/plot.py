@@ -3,6 +3,7 @@
 They need matplotlib.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import Pipeline
 
 from kernax._runtime.checks import muted
+from kernax.kernels import Mahalanobis
 from kernax.losses import Absolute, EpsilonInsensitive, Huber, Loss, Squared
 from kernax.matrices.sparse import dense
 
@@ -121,30 +123,68 @@ def convergence(estimator: Any, X: Any, y: Any = None, ax: "Axes | None" = None)
 
 
 def tuning_history(search: Any, ax: "Axes | None" = None) -> "Axes":
-    """A fitted `GradientSearchCV`'s held-out loss at each step. The steps take the splits in turn."""
-    ax = _axes(ax)
-    for stage in dict.fromkeys(step["stage"] for step in search.history_):
-        losses = [step["loss"] if step["stage"] == stage else np.nan for step in search.history_]
-        ax.plot(np.arange(1, len(losses) + 1), losses, marker=".", label=f"γ {stage}")
+    """A fitted `GradientSearchCV`'s held-out loss at each step, evened out for how hard each split is."""
+    ax, losses = _axes(ax), _evened_losses(search.history_)
+    stages = np.array([step["stage"] for step in search.history_])
+    for stage in dict.fromkeys(stages):
+        label = stage if stage == "metric" else f"γ {stage}"
+        ax.plot(
+            np.arange(1, len(losses) + 1), np.where(stages == stage, losses, np.nan), marker=".", label=label
+        )
     ax.set(xlabel="step", ylabel="held-out loss")
     ax.legend(fontsize="small")
     return ax
 
 
+def _evened_losses(history: list[dict[str, Any]]) -> np.ndarray:
+    """The steps take the splits in turn. Each split gets the factor that makes the whole curve smoothest."""
+    logs = np.log(np.maximum([step["loss"] for step in history], np.finfo(float).tiny))
+    splits = np.array([-1 if step["split"] is None else step["split"] for step in history])
+    members = 1.0 * (splits[:, None] == np.unique(splits[splits >= 0]))
+    # The early steps gain the most, so they say the least about the splits.
+    trust = np.arange(1, len(logs)) * (splits[1:] >= 0) * (splits[:-1] >= 0) * np.isfinite(np.diff(logs))
+    offsets = np.linalg.lstsq(
+        trust[:, None] * np.diff(members, axis=0), trust * np.nan_to_num(np.diff(logs))
+    )[0]
+    return np.exp(logs - members @ offsets)
+
+
 def feature_relevance(model: Any, names: Sequence[str] | None = None, ax: "Axes | None" = None) -> "Axes":
-    """Each feature's γ in a fitted model or search. They compare only if the features were standardised."""
+    """How much each feature counts in a fitted model or search: its γ, or its weight in a metric.
+
+    Unless a search has learned a metric, the bars compare only if the features were standardised.
+    """
     last = _last_step(model)
-    if not hasattr(last.kernel_, "gamma"):
-        raise ValueError(
-            f"feature_relevance draws a kernel's gamma, but {last.kernel_!r} has none of its own."
-        )
-    ax, gamma = _axes(ax), np.broadcast_to(last.kernel_.gamma, last.n_features_in_)
-    known = getattr(last, "feature_names_in_", [f"x{number}" for number in range(len(gamma))])
-    order = np.argsort(-gamma, kind="stable")[:MOST_BARS][::-1]
-    labels = list(known if names is None else names)
-    ax.barh(np.arange(len(order)), gamma[order], tick_label=[_text(labels[number]) for number in order])
-    ax.set(xlabel="γ")
+    weights, title = _feature_weights(last.kernel_)
+    ax, order = _axes(ax), np.argsort(-weights, kind="stable")[:MOST_BARS][::-1]
+    labels = list(_feature_names(model) if names is None else names)
+    ax.barh(np.arange(len(order)), weights[order], tick_label=[_text(labels[number]) for number in order])
+    ax.set(xlabel=title)
     return ax
+
+
+def _feature_weights(kernel: Any) -> tuple[np.ndarray, str]:
+    if isinstance(kernel, Mahalanobis) and np.ndim(kernel.metric):
+        lengths = np.linalg.norm(np.reshape(kernel.metric, (len(kernel.metric), -1)), axis=1)
+        return lengths * (
+            1 if kernel.warp is None else np.std(kernel.warp.values, axis=1)
+        ), "weight in the metric"
+    if np.ndim(getattr(kernel, "gamma", 0)):
+        return np.asarray(kernel.gamma), "γ"
+    raise ValueError(
+        f"feature_relevance needs a gamma for each feature or a metric, but {kernel!r} has none of its own. "
+        "Fit a GradientSearchCV with per_feature=True."
+    )
+
+
+def _feature_names(model: Any) -> Sequence[str]:
+    model, last = getattr(model, "best_estimator_", model), _last_step(model)
+    if hasattr(last, "feature_names_in_"):
+        return last.feature_names_in_
+    if isinstance(model, Pipeline) and len(model) > 1:
+        with contextlib.suppress(AttributeError):  # not every step can name its features
+            return model[:-1].get_feature_names_out()
+    return [f"x{number}" for number in range(last.n_features_in_)]
 
 
 def _axes(ax: "Axes | None") -> "Axes":

@@ -34,7 +34,7 @@ from kernax import (
     NuSVC,
 )
 from kernax.kernels import RBF, Linear
-from kernax.tuning import gradient_search
+from kernax.tuning import validation
 
 
 @pytest.mark.slow
@@ -116,9 +116,9 @@ def test_an_indefinite_kernel_ends_no_worse_than_it_began():
 def test_groups_never_straddle_a_split(cv, monkeypatch):
     X, y = regression(30)
     X, y, groups = (np.repeat(part, 4, axis=0) for part in (X, y, np.arange(30)))
-    made, build = [], gradient_search.Fold.__init__
+    made, build = [], validation.Fold.__init__
     monkeypatch.setattr(
-        gradient_search.Fold, "__init__", lambda fold, *parts: made.append(parts) or build(fold, *parts)
+        validation.Fold, "__init__", lambda fold, *parts: made.append(parts) or build(fold, *parts)
     )
     search = GradientSearchCV(KernelRidge(kernel="rbf"), cv=cv, max_iter=4).fit(X, y, groups=groups)
     assert made and not any(np.isin(held_out.y, train.y).any() for _, train, held_out in made)

@@ -28,7 +28,15 @@ from kernax.estimators.callbacks import calling_back
 from kernax.estimators.frames import feature_labels, in_feature_order
 from kernax.estimators.functions import checked_block, function_source, table_source
 from kernax.estimators.named_kernels import KERNELS, named_kernel
-from kernax.estimators.parameters import NON_NEGATIVE, POSITIVE, REAL, nested_parameters, parameter, with_nested, with_parameters
+from kernax.estimators.parameters import (
+    NON_NEGATIVE,
+    POSITIVE,
+    REAL,
+    nested_parameters,
+    parameter,
+    with_nested,
+    with_parameters,
+)
 from kernax.kernels import Kernel, Linear
 from kernax.matrices.buffers import movable
 from kernax.matrices.host import PythonKernel

@@ -221,7 +221,9 @@ class Mapped(EmbeddingKernel):
         return self.kernel
 
     def embed(self, X: Rows) -> Rows:
-        return jax.tree.map(lambda leaf: leaf[:, None] if leaf.ndim == 1 else leaf, jax.vmap(self.feature_map)(X))
+        return jax.tree.map(
+            lambda leaf: leaf[:, None] if leaf.ndim == 1 else leaf, jax.vmap(self.feature_map)(X)
+        )
 
     def validate(self, X: Rows) -> None:
         try:

@@ -61,7 +61,9 @@ class Mahalanobis(EmbeddingKernel):
 
     def embed(self, X: Array) -> Array:
         X = X if self.warp is None else self.warp(X)
-        return jnp.matmul(X, self.metric, precision="highest") if np.ndim(self.metric) == 2 else X * self.metric
+        return (
+            jnp.matmul(X, self.metric, precision="highest") if np.ndim(self.metric) == 2 else X * self.metric
+        )
 
     def validate(self, X: Array) -> None:
         if getattr(X, "ndim", None) != 2:

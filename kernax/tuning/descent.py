@@ -1,4 +1,4 @@
-"""Steps on the hyperparameters, and the test of whether a γ for each feature was worth them."""
+"""Steps on the hyperparameters, and the test of whether a richer kernel was worth them."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,15 @@ import optax
 
 from kernax._runtime.arrays import on_host
 from kernax._runtime.progress import Progress, Status
+from kernax.estimators.sample import Sample
+from kernax.tuning.metric import MetricLearner
 from kernax.tuning.settings import Point, Space
 from kernax.tuning.validation import Fold
 
 # A feature's log γ is expected to lie about this far from the shared one.
 PRIOR_SPREAD = 1.5
+# Steps on a metric are far cheaper than the others, so this many count as one.
+METRIC_STEPS = 7
 
 
 def descend(
@@ -29,7 +33,9 @@ def descend(
     optimizer = optax.adam(optax.linear_schedule(rate, rate / 5, max(n_steps, 1)), b1=0.6, b2=0.9)
     state, update = optimizer.init(point), jax.jit(optimizer.update)
     n_rows = sum(np.count_nonzero(fold.held_out.weights) for fold in folds)
-    progress.begin_stage("tuning a gamma for each feature" if per_feature else "tuning one gamma", None)
+    progress.begin_stage(
+        "tuning a gamma for each feature" if per_feature else "tuning the shared settings", None
+    )
     for step in range(n_steps):
         if progress.must_stop:
             break
@@ -48,14 +54,43 @@ def descend(
             for name, slope in gradient["offsets"].items()
         }
         change, state = update(gradient, state)
-        point = space.bounded(jax.tree.map(np.add, point, on_host(change)), loss)
+        moved = space.bounded(jax.tree.map(np.add, point, on_host(change)), loss)
+        point = space.valid_part(moved, point, folds[number].train.X[:2])
     progress.end_stage()
     return point
 
 
-def is_better(judge: Fold, point: Point, shared: Point) -> bool:
-    """`point` has had longer to tune C too, so it must also beat itself with its γ averaged."""
+def learn_metric(
+    space: Space, folds: Sequence[Fold], n_steps: int, progress: Progress, history: list
+) -> tuple[Space, Point]:
+    def as_columns(rows: Sample) -> Sample:
+        y = np.eye(space.n_classes)[rows.y] if space.n_classes else rows.y.reshape(len(rows.y), -1)
+        return rows._replace(y=y)
+
+    def found() -> tuple[Space, Point]:
+        return space.from_ridge(learner.kernel, learner.alpha, learner.error)
+
+    def record() -> None:
+        parameters = Space.parameters(*found())
+        history.append({"stage": "metric", "split": None, "loss": learner.error / 2, "params": parameters})
+        progress.display.note(f"held-out loss {learner.error / 2:.4g}")
+
+    learner = MetricLearner(
+        [(as_columns(fold.train), as_columns(fold.held_out)) for fold in folds], space.seed
+    )
+    progress.begin_stage("learning the metric", None)
+    learner.run(METRIC_STEPS * n_steps, progress, record)
+    progress.end_stage()
+    return found()
+
+
+def averaged(point: Point) -> Point:
+    """With each γ for each feature replaced by their mean."""
     means = {name: np.log(np.exp(offsets).mean()) + 0 * offsets for name, offsets in point["offsets"].items()}
-    own = judge.losses(point)
-    gains = (judge.losses(rival) - own for rival in (shared, point | {"offsets": means}))
-    return all(gain.sum() > gain.std() * len(gain) ** 0.5 for gain in gains)
+    return point | {"offsets": means}
+
+
+def is_clear_gain(losses: np.ndarray, rivals_losses: np.ndarray) -> bool:
+    """Whether these rows' losses are lower by a standard error."""
+    gains = rivals_losses - losses
+    return bool(gains.sum() > gains.std() * len(gains) ** 0.5)

@@ -1,8 +1,6 @@
 """Tuning by gradient descent on a validation loss."""
 
 import dataclasses
-import functools
-import itertools
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,6 +8,7 @@ from sklearn import model_selection
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone, is_classifier
 from sklearn.callback import CallbackSupportMixin
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import get_scorer_names
 from sklearn.utils import Tags, check_random_state, get_tags, indexable
 from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.metaestimators import available_if
@@ -23,17 +22,12 @@ from kernax.estimators.callbacks import calling_back
 from kernax.estimators.frames import in_feature_order
 from kernax.estimators.kernel_ridge import KernelRidge
 from kernax.estimators.parameters import COUNT, parameter, with_parameters
-from kernax.estimators.sample import Sample
-from kernax.estimators.svc import SVC
 from kernax.estimators.targets import read_labels, read_values
-from kernax.tuning import descent
 from kernax.tuning.rows import SearchRows, is_routing, last_step
-from kernax.tuning.settings import Point, Space
-from kernax.tuning.splits import Split, make_splits, set_judge_aside
-from kernax.tuning.validation import Fold, LeaveOneOut, PairwiseFold
-
-# Adam moves each logarithm by up to about this much in a step, while γ is shared and then for each feature.
-SHARED_RATE, FEATURE_RATE = 0.5, 0.3
+from kernax.tuning.scores import score_with, tabulate
+from kernax.tuning.settings import Space
+from kernax.tuning.splits import Split, make_splits
+from kernax.tuning.stages import MOST_ROWS, Stages, neighbours
 
 
 def _delegated(name: str) -> Any:
@@ -47,18 +41,20 @@ def _delegated(name: str) -> Any:
 
 @with_parameters
 class GradientSearchCV(CallbackSupportMixin, MetaEstimatorMixin, BaseEstimator):
-    """Tune C or alpha, ε, γ and the weights of a kernel sum, with no grid and no step size to choose.
+    """Tune C or alpha, ε and the numbers in the kernel, with no grid and no step size to choose.
 
     Each step fits one split and differentiates a smooth loss on its held-out rows. One γ is tuned
-    first, and then one for each feature.
+    first, and then one for each feature. With kernel="mahalanobis", a whole metric is learned instead.
 
     Args:
         estimator: An `SVC`, `SVR`, `KernelRidge`, `KernelClassifier` or `KernelRegressor`, alone or at
             the end of a `Pipeline`.
+        scoring: A scorer or its name. It picks the winner among the tuned settings and those with a smaller
+            and a larger C. The default is the estimator's own `score`.
         cv: A number of folds, a scikit-learn splitter, or a list of splits. The default is five folds as
             `GridSearchCV` makes them, without shuffling, except that any `groups` are kept whole.
-        per_feature: Whether each feature gets its own γ. With "auto" it does only if that beats one γ,
-            by a standard error, on a split that took no part in the tuning.
+        per_feature: Whether each feature gets its own γ, or a metric is learned. With "auto" that stands
+            only if it beats one γ, by a standard error, on a split that took no part in the tuning.
         max_iter: The number of steps. If the γ for each feature is turned down, a quarter as many follow.
         verbose: Whether to show progress. By default, long searches do in a terminal or notebook.
         random_state: Seeds the trials' choices of centres and of pairs of classes.
@@ -66,7 +62,8 @@ class GradientSearchCV(CallbackSupportMixin, MetaEstimatorMixin, BaseEstimator):
     Attributes:
         best_estimator_: The estimator with the best parameters, refitted on all the rows.
         best_params_: Those parameters.
-        best_score_: Their mean `score` over the splits. As with any search, it is a little optimistic.
+        best_score_: Their mean score over the splits, each cut down to 9,216 rows a side.
+        cv_results_, best_index_: The finalists' parameters and scores, laid out as `GridSearchCV`'s are.
         history_: For each step, a dict of its "stage", "split", mean held-out "loss" and "params".
 
     >>> from kernax import KernelRidge
@@ -78,6 +75,7 @@ class GradientSearchCV(CallbackSupportMixin, MetaEstimatorMixin, BaseEstimator):
     """
 
     estimator: Any = parameter(HasMethods(["fit"]), default=dataclasses.MISSING, kw_only=False)
+    scoring: Any = parameter(StrOptions(set(get_scorer_names())), callable, None, default=None)
     cv: Any = parameter("cv_object", default=None)
     per_feature: bool | str = parameter(StrOptions({"auto"}), "boolean", default="auto")
     max_iter: int = parameter(COUNT, default=32)
@@ -85,12 +83,20 @@ class GradientSearchCV(CallbackSupportMixin, MetaEstimatorMixin, BaseEstimator):
     random_state: Any = parameter("random_state", default=0)
 
     __metadata_request__fit: ClassVar[dict] = {"groups": True, "sample_weight": UNUSED}
+    __metadata_request__score: ClassVar[dict] = {"sample_weight": UNUSED}
 
     def __sklearn_tags__(self) -> Tags:
         return get_tags(self.estimator)
 
-    predict, decision_function, score = map(_delegated, ["predict", "decision_function", "score"])
+    predict, decision_function = map(_delegated, ["predict", "decision_function"])
     predict_proba, predict_log_proba = map(_delegated, ["predict_proba", "predict_log_proba"])
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, **metadata: Any) -> float:
+        """`best_estimator_`'s score by `scoring`, or else by its own `score`."""
+        check_is_fitted(self)
+        if self.scoring is None and metadata:
+            return self.best_estimator_.score(X, y, sample_weight=sample_weight, **metadata)
+        return score_with(self.scoring, self.best_estimator_, X, y, sample_weight)
 
     @property
     def classes_(self) -> np.ndarray:
@@ -126,16 +132,13 @@ class GradientSearchCV(CallbackSupportMixin, MetaEstimatorMixin, BaseEstimator):
             metadata = process_routing(self, "fit", **metadata)["estimator"]["fit"]
         rows = SearchRows(self.estimator, X, y, metadata)
         with calling_back(self, "fit", X, y, None, for_callbacks) as callbacks:
-            history: list[dict[str, Any]] = []
             # A poor trial is just a poor trial.
             with (
                 muted(ConvergenceWarning),
                 Progress(self.verbose, listener=callbacks) as progress,
                 using(choose_hardware(last.device)),
             ):
-                space, point, self.best_score_ = self._search(rows, groups, progress, history)
-            self.history_ = history
-            self.best_params_ = {prefix + name: value for name, value in space.parameters(point).items()}
+                self._search(rows, groups, progress)
             self.best_estimator_ = clone(self.estimator).set_params(**self.best_params_).fit(X, y, **metadata)
         return self
 
@@ -158,54 +161,44 @@ class GradientSearchCV(CallbackSupportMixin, MetaEstimatorMixin, BaseEstimator):
             "Use stratified folds, or gather more rows of the rare classes."
         )
 
-    def _space(self, rows: SearchRows, whole: Sample, splits: list[Split]) -> Space:
-        last, names = clone(rows.last), rows.column_names()
+    def _space(self, rows: SearchRows, splits: list[Split]) -> tuple[Space, bool | str]:
+        """The space, and `per_feature` as far as the pipeline allows it."""
+        last, names, every = clone(rows.last), rows.column_names(), np.arange(len(rows.y))
         for name in last.get_params().keys() & {"centers", "gamma"}:  # the trials see plain arrays
             last.set_params(**{name: in_feature_order(name, getattr(last, name), names)})
-        space = Space.of(last, *whole, seed=check_random_state(self.random_state).randint(2**31))
-        # A γ belongs to a feature only if the pipeline gives every split the same ones.
-        features = rows.features(np.arange(len(rows.y)))
-        if any(rows.features(train) != features for train, _ in splits):
-            return space._replace(n_features=1)
-        return space
-
-    def _search(
-        self, rows: SearchRows, groups: Any, progress: Progress, history: list
-    ) -> tuple[Space, Point, float]:
-        (whole,) = rows.batches(np.arange(len(rows.y)))
-        splits = self._splits(rows, groups)
-        space = self._space(rows, whole, splits)
-
-        def fold_for(train: np.ndarray, held_out: np.ndarray) -> Fold:
-            if self._has_closed_form():
-                return LeaveOneOut(space, whole.select(train), np.searchsorted(train, held_out))
-            kind = PairwiseFold if isinstance(rows.last, SVC) and space.n_classes > 2 else Fold
-            return kind(space, *rows.batches(train, held_out))
-
-        has_stages = self.per_feature and space.start()["offsets"]
-        tuning, judge = (
-            set_judge_aside(splits, rows.can_train_on)
-            if has_stages and self.per_feature == "auto"
-            else (splits, None)
-        )
-        folds = list(itertools.starmap(fold_for, tuning))
-        start = min(
-            space.candidates(), key=lambda point: np.nan_to_num(folds[0].losses(point).sum(), nan=np.inf)
-        )
-        descend = functools.partial(descent.descend, space, progress=progress, history=history)
-        n_shared = self.max_iter // 4 if has_stages else self.max_iter
-        shared = point = descend(folds, start, n_shared, SHARED_RATE, per_feature=False)
-        if has_stages:
-            point = descend(folds, point, self.max_iter - n_shared, FEATURE_RATE, per_feature=True)
-        if judge and not descent.is_better(fold_for(*judge), point, shared):
-            point = descend(folds, shared, n_shared, SHARED_RATE / 2, per_feature=False)
-        folds = list(itertools.starmap(fold_for, splits))
-        # With an indefinite kernel the held-out loss has poles, so a descent can end worse than it began.
-        finalists = [point] if space.kernel.positive_definite else [point, start]
-        scores = [
-            np.mean(
-                [fold.score(own, rows.weights[held]) for fold, (_, held) in zip(folds, splits, strict=True)]
+        seed = check_random_state(self.random_state).randint(2**31)
+        space = Space.of(last, *rows.batches(every)[0], seed=seed)
+        features = rows.features(every)
+        of_splits = [rows.features(rows.capped(split, MOST_ROWS)[0]) for split in splits]
+        if features.names is not None and rows.has_earlier_steps:
+            is_subset = all(set(own.names or ()) <= set(features.names) for own in of_splits)
+            if is_subset or self.per_feature is True:
+                rows.common_features = features.names
+                return space, self.per_feature
+        if all(own == features for own in of_splits):
+            return space, self.per_feature
+        if self.per_feature is True:
+            raise ValueError(
+                "per_feature=True needs to match features across splits, but the pipeline gives them different "
+                "numbers of features with no names. Give each step a get_feature_names_out, or use 'auto'."
             )
-            for own in finalists
+        return space._replace(n_features=1), False
+
+    def _search(self, rows: SearchRows, groups: Any, progress: Progress) -> None:
+        splits = self._splits(rows, groups)
+        stages = Stages(rows, splits, self._has_closed_form(), progress)
+        space, finalists = stages.tune(*self._space(rows, splits), self.max_iter)
+        if self.scoring is not None:  # its best C may not be that of the smooth loss
+            finalists += neighbours(space, finalists[0])
+        prefix = last_step(self.estimator)[1]
+        parameters = [
+            {prefix + name: value for name, value in space.parameters(point).items()} for point in finalists
         ]
-        return space, finalists[np.argmax(scores)], float(max(scores))
+        self.cv_results_ = tabulate(parameters, stages.score(space, finalists, self.scoring))
+        self.best_index_ = int(np.argmin(self.cv_results_["rank_test_score"]))
+        self.best_score_ = float(self.cv_results_["mean_test_score"][self.best_index_])
+        self.best_params_, self.history_, self.n_splits_ = (
+            parameters[self.best_index_],
+            stages.history,
+            len(splits),
+        )

@@ -15,6 +15,7 @@ from kernax.estimators.frames import feature_labels
 from kernax.estimators.sample import Sample
 from kernax.estimators.targets import encode_labels
 from kernax.matrices.sparse import dense
+from kernax.tuning.splits import Split, at_most
 
 
 class Features(NamedTuple):
@@ -40,6 +41,7 @@ class SearchRows:
     def __init__(self, estimator: Any, X: Any, y: np.ndarray, metadata: dict[str, Any]) -> None:
         self.X, self.y, (self.last, prefix) = X, y, last_step(estimator)
         self._steps = estimator[:-1] if prefix and len(estimator) > 1 else None
+        self.has_earlier_steps = self._steps is not None
         self._fitted: dict[bytes, tuple[Pipeline, Any]] = {}
         if prefix and is_routing():
             weights = process_routing(estimator, "fit", **metadata)[prefix[:-2]]["fit"].get("sample_weight")
@@ -51,9 +53,11 @@ class SearchRows:
             self._metadata = dict(metadata)
             weights = self._metadata.pop(f"{prefix}sample_weight", None)
         self.weights = check_sample_weight(weights, y, dtype=np.float64, ensure_non_negative=True)
-        self.targets, self.costs = y, self.weights
+        self.targets, self.costs, self.classes = y, self.weights, None
+        self.common_features: list[str] | None = None
+        """If set, every split is given these features, by name."""
         if is_classifier(self.last):
-            _, self.targets, _, factors = encode_labels(y, self.weights, self.last.class_weight)
+            self.classes, self.targets, _, factors = encode_labels(y, self.weights, self.last.class_weight)
             self.costs = self.weights * factors
 
     def batches(self, train: np.ndarray, *others: np.ndarray) -> list[Sample]:
@@ -63,9 +67,20 @@ class SearchRows:
             steps, first = self._fit_steps(train)
             parts = [first, *map(steps.transform, parts[1:])]
         return [
-            Sample(self._as_dense(part), self.targets[index], self.costs[index])
+            Sample(self._aligned(self._as_dense(part), train), self.targets[index], self.costs[index])
             for part, index in zip(parts, (train, *others), strict=True)
         ]
+
+    def _aligned(self, X: np.ndarray, train: np.ndarray) -> np.ndarray:
+        """A feature that this split lacks, such as a rare category's, is a column of zeros."""
+        if self.common_features is None:
+            return X
+        places = {name: place for place, name in enumerate(self.features(train).names or ())}
+        return np.pad(X, ((0, 0), (0, 1)))[:, [places.get(name, -1) for name in self.common_features]]
+
+    def capped(self, split: Split, count: int) -> Split:
+        classes = None if self.classes is None else self.targets
+        return at_most(count, split[0], self.costs, classes), at_most(count, split[1], self.costs, classes)
 
     def features(self, train: np.ndarray) -> Features:
         """What the last step is given, when the earlier ones are fitted on these rows."""

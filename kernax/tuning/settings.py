@@ -1,5 +1,6 @@
 """An estimator's hyperparameters as a point to descend from: their logarithms, and the way back."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from sklearn.base import is_classifier
 
-from kernax._runtime.arrays import Array, on_host
+from kernax._runtime.arrays import Array, is_float, on_host
 from kernax._runtime.hardware import Hardware
 from kernax.estimators.classifier import KernelClassifier
 from kernax.estimators.kernel_ridge import KernelRidge
@@ -16,7 +17,7 @@ from kernax.estimators.regressor import KernelRegressor
 from kernax.estimators.svc import SVC
 from kernax.estimators.svr import SVR
 from kernax.estimators.targets import spread
-from kernax.kernels import Kernel
+from kernax.kernels import Kernel, Mahalanobis
 from kernax.kernels.base import VectorKernel
 from kernax.losses import Absolute, EpsilonInsensitive, Hinge, JointLoss, Loss, Quantile, Squared
 from kernax.training.task import class_targets
@@ -26,9 +27,18 @@ TRIAL_TOL = 1e-2
 MOST_C, MOST_RIDGE_C = 300.0, 1e6
 # With n_centers="auto", trials use every row wherever a differentiated fit is exact, and else this many.
 TUNING_CENTERS = 2048
+# ε as a share of a small batch's error, which is well above that of the final fit.
+THIN_TUBE = 0.1
+WIDTHS = (".gamma", ".metric")
+# A step changes a signed number by this share of what it does a logarithm. There may be a network's worth.
+SIGNED_PACE = 0.3
 
 Point = dict[str, Any]
-"""log C, log ε, and for each of the kernel's numbers by its path, a shared logarithm and offsets from it."""
+"""log C and log ε, and the kernel's numbers by their paths.
+
+A positive one has a "shared" logarithm and, if it may be a γ for each feature, "offsets" from that. Any
+other is "signed", and is measured in units of its starting size.
+"""
 
 
 class Space(NamedTuple):
@@ -114,8 +124,8 @@ class Space(NamedTuple):
         """Places to start from: the estimator's own, and a few that suit the data's scale."""
         usual: Point = self._replace(kernel=self.scaled_kernel).start() | {"C": np.log(5 * self._unit_of_C)}
         widths = [
-            {name: log + shift * name.endswith("gamma") for name, log in usual["shared"].items()}
-            for shift in ((-1.5, 0, 1.5) if usual["shared"] else (0,))
+            {name: log + shift * name.endswith(WIDTHS) for name, log in usual["shared"].items()}
+            for shift in ((-1.5, 0, 1.5) if any(name.endswith(WIDTHS) for name in usual["shared"]) else (0,))
         ]
         return [self.start(), *(usual | {"shared": shared} for shared in widths)]
 
@@ -128,19 +138,50 @@ class Space(NamedTuple):
             point = point | {"epsilon": np.maximum(point["epsilon"], np.log(0.3 * np.sqrt(2 * loss)))}
         return point | {"C": np.minimum(point["C"], most)}
 
+    def _tuned_leaves(self) -> dict[str, Array]:
+        """A `coef0` can make a kernel indefinite, and a warp's points must stay in order."""
+        return {
+            name: leaf
+            for name, leaf in _named_leaves(self.kernel).items()
+            if (is_float(leaf) or type(leaf) is int)
+            and not name.endswith((".coef0", ".warp.knots", ".warp.values"))
+        }
+
+    def valid_part(self, point: Point, last: Point, X: np.ndarray) -> Point:
+        """`point`, except for the numbers that the kernel refuses, which stay as they were in `last`."""
+        kept = point | {"shared": last["shared"], "signed": last["signed"]}
+        for kind in "shared", "signed":
+            for name, value in point[kind].items():
+                tried = kept | {kind: kept[kind] | {name: value}}
+                with contextlib.suppress(ValueError):
+                    self.at(tried, np)[0].validate(X)
+                    kept = tried
+        return kept
+
+    def from_ridge(self, kernel: Kernel, alpha: float, error: float) -> tuple["Space", Point]:
+        """`kernel`, with the settings that act most like ridge with this penalty and mean squared error."""
+        miss = error**0.5
+        # Ridge's coefficients are its misses over alpha, and where a loss has a kink, C bounds them.
+        pull = miss if isinstance(self.loss, EpsilonInsensitive | Absolute | Quantile) else 1
+        space = self._replace(kernel=kernel)
+        point = space.start() | {"C": np.log(pull / alpha)}
+        point |= {"epsilon": np.log(THIN_TUBE * miss + 1e-30)} if "epsilon" in point else {}
+        return space, space.bounded(point)
+
     def start(self) -> Point:
         C = getattr(self.estimator, "C", None) or 1 / (np.mean(self.estimator.alpha) or 1 / MOST_RIDGE_C)
-        numbers = {
-            name: np.log(np.maximum(leaf, 1e-3 * np.max(leaf) + 1e-30))
-            for name, leaf in _named_leaves(self.kernel).items()
-            if name.endswith(("gamma", "scale"))
-        }
-        point: Point = {"C": np.log(C), "shared": {name: np.mean(logs) for name, logs in numbers.items()}}
-        point["offsets"] = {
-            name: logs - np.mean(logs) + np.zeros(count)
-            for name, logs in numbers.items()
-            if (count := _feature_counts(self.kernel, self.n_features).get(name, 0)) > 1
-        }
+        point: Point = {"C": np.log(C), "shared": {}, "offsets": {}, "signed": {}}
+        counts = _feature_counts(self.kernel, self.n_features)
+        for name, leaf in self._tuned_leaves().items():
+            if name in counts or (name.endswith(".scale") and np.ndim(leaf) == 0 and leaf >= 0):
+                logs = np.log(np.maximum(leaf, 1e-3 * np.max(leaf) + 1e-30))
+                point["shared"][name] = np.mean(logs)
+                if counts.get(name, 0) > 1:
+                    point["offsets"][name] = logs - np.mean(logs) + np.zeros(counts[name])
+            elif np.all(np.asarray(leaf) > 0):
+                point["shared"][name] = np.log(leaf)
+            else:
+                point["signed"][name] = np.zeros(np.shape(leaf))
         if type(self.loss) is EpsilonInsensitive:
             point["epsilon"] = np.log(np.clip(self.loss.epsilon, 0.01 * self.spread, 0.5 * self.spread))
         return self.bounded(point)
@@ -149,6 +190,10 @@ class Space(NamedTuple):
         leaves = _named_leaves(self.kernel)
         for name, shared in point["shared"].items():
             leaves[name] = xp.exp(shared + point["offsets"].get(name, 0))
+        for name, signed in point["signed"].items():
+            leaves[name] = leaves[name] + signed * SIGNED_PACE * (
+                np.sqrt(np.mean(np.square(leaves[name]))) or 1
+            )
         loss = EpsilonInsensitive(xp.exp(point["epsilon"])) if "epsilon" in point else self.loss
         return jax.tree.unflatten(jax.tree.structure(self.kernel), leaves.values()), loss, xp.exp(point["C"])
 
@@ -165,7 +210,7 @@ class Space(NamedTuple):
         if "epsilon" in point:
             is_named = isinstance(getattr(self.estimator, "loss", ""), str)
             found |= {"epsilon": loss.epsilon} if is_named else {"loss": loss}
-        if not isinstance(self.estimator.kernel, str):
+        if not isinstance(self.estimator.kernel, str) or isinstance(kernel, Mahalanobis):
             return found | {"kernel": kernel}
         return found | ({"gamma": kernel.gamma} if point["shared"] else {})
 

@@ -8,6 +8,10 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
 
+from kernax._runtime.arrays import ranks_within
+
+FEWEST_OF_A_CLASS = 4
+
 Split = tuple[np.ndarray, np.ndarray]
 
 
@@ -53,3 +57,13 @@ def set_judge_aside(
         if kept := [split for split in kept if can_train_on(split[0])]:
             return kept, (train, aside)
     return splits, None
+
+
+def at_most(count: int, rows: np.ndarray, weights: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
+    """The rows or, if they are more than `count`, a random sample of those with weight that misses no class."""
+    if len(rows) <= count:
+        return rows
+    rows = np.random.default_rng(0).permutation(rows[weights[rows] > 0])
+    if classes is not None:
+        rows = rows[np.argsort(ranks_within(classes[rows]) >= FEWEST_OF_A_CLASS, kind="stable")]
+    return np.sort(rows[:count])

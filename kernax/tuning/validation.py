@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from sklearn.base import clone, is_classifier
-from sklearn.metrics import r2_score
 
 from kernax._runtime.arrays import Array, bucket, on_host, pad
 from kernax._runtime.compiling import compiled
@@ -21,6 +20,7 @@ from kernax.kernels import Kernel
 from kernax.losses import EpsilonInsensitive, JointLoss, Loss, Squared
 from kernax.matrices.buffers import find_origin
 from kernax.model import Model
+from kernax.tuning.scores import Predicted, score_with
 from kernax.tuning.settings import Point, Space
 
 # A step of the descent looks at this many pairs of classes.
@@ -59,15 +59,26 @@ class Fold:
         self.space, self.train, self.held_out = space, train, held_out
         self._last: dict[Any, Model] = {}
 
-    def fitted(self, point: Point) -> Any:
+    def _estimator(self, point: Point) -> Any:
         unweighted = {"class_weight": None} if is_classifier(self.space.estimator) else {}
-        estimator = clone(self.space.estimator).set_params(
-            **self.space.parameters(point, is_tidy=False), **unweighted
-        )
-        return estimator.set_params(**self.space.quiet).fit(*self.train)
+        settings = self.space.parameters(point, is_tidy=False) | unweighted | self.space.quiet
+        return clone(self.space.estimator).set_params(**settings)
 
-    def score(self, point: Point, weights: np.ndarray) -> float:
-        return self.fitted(point).score(self.held_out.X, self.held_out.y, weights)
+    def fitted(self, point: Point) -> Any:
+        return self._estimator(point).fit(*self.train)
+
+    def score(
+        self, point: Point, scoring: Any, weights: np.ndarray | None, classes: np.ndarray | None
+    ) -> float:
+        """A scorer sees the user's own labels, and may ask for probabilities."""
+        train, held_out = (
+            rows if classes is None else rows._replace(y=classes[rows.y])
+            for rows in (self.train, self.held_out)
+        )
+        estimator = self._estimator(point)
+        if scoring is not None and isinstance(estimator, SVC):
+            estimator.set_params(probability=self.space.estimator.probability)
+        return score_with(scoring, estimator.fit(*train), held_out.X, held_out.y, weights)
 
     def losses(self, point: Point) -> np.ndarray:
         """Each held-out row's loss, times its weight."""
@@ -180,10 +191,13 @@ class LeaveOneOut(Fold):
     def _losses(self, point: Point) -> Array:
         return self.held_out.weights * jnp.sum(self._residuals(point) ** 2, axis=1) / 2
 
-    def score(self, point: Point, weights: np.ndarray) -> float:
+    def score(
+        self, point: Point, scoring: Any, weights: np.ndarray | None, classes: np.ndarray | None
+    ) -> float:
+        X, y, _ = self.held_out
         with jax.enable_x64(True):
-            y = self.held_out.y
-            return r2_score(y, y - np.reshape(self._residuals(point), y.shape), sample_weight=weights)
+            predictions = y - np.reshape(self._residuals(point), y.shape)
+        return score_with(scoring, Predicted(predictions), X, y, weights)
 
     def losses(self, point: Point) -> np.ndarray:
         with jax.enable_x64(True):
