@@ -4,15 +4,18 @@ import os
 from typing import Literal
 
 import jax
+from scipy import sparse
 
 from kernax._runtime.arrays import Array, Rows, count_rows, device_namespace, widest_float
 from kernax._runtime.checks import require_positive
+from kernax._runtime.compiling import is_traced
 from kernax._runtime.hardware import DeviceChoice, choose_hardware, using
 from kernax._runtime.machine import budget_in_bytes
 from kernax.gradients.rule import DifferentiableFit
 from kernax.kernels import Kernel, Linear
 from kernax.losses import JointLoss, Loss
 from kernax.matrices.products import as_rows
+from kernax.matrices.sparse import canonical, unsparse
 from kernax.model import Model
 from kernax.solvers.driver import Transformation
 from kernax.training.arguments import Arguments
@@ -45,14 +48,14 @@ def fit(
 ) -> Model:
     """Minimise ½‖f‖² + C Σ_i w_i·loss(y_i, f(x_i)) over f(x) = Σ_j a_j·k(z_j, x) + b.
 
-    `jax.grad` reaches the kernel, the loss, X, y, C, the weights and the centres. Under `jit` and `vmap`
+    Derivatives reach the kernel, the loss, X, y, C, the weights and the centres. Under `jit` and `vmap`
     it computes in the dtype of its input; otherwise it goes to float64 where it needs to, and so does the
     model. Nothing warns here, so look at `model.converged`.
 
     Args:
         kernel: A `kernax.kernels.Kernel`.
         loss: A `kernax.losses.Loss`.
-        X: The rows: an array, or any pytree of arrays that `kernel` reads.
+        X: The rows: an array, a SciPy sparse matrix, or any pytree of arrays that `kernel` reads.
         y: A target for each row, or a column of them for each of several problems. Binary labels
             are ±1. A joint loss takes one-hot rows or, outside a trace, class numbers from 0.
         C: The weight of the loss against the penalty.
@@ -91,22 +94,29 @@ def fit(
     _check_column_names(X, centers)
     hardware = choose_hardware(device, X)
     with using(hardware):
-        X = as_rows(X)
-        centers = None if centers is None else as_rows(centers)
+        X, centers = (
+            rows if rows is None or sparse.issparse(rows) else as_rows(rows) for rows in (X, centers)
+        )
         budget = budget_in_bytes(memory_budget)
     if init is not None and centers is None and n_centers == "auto" and type(kernel) is not Linear:
         centers = None if len(init.coef) == count_rows(X) else init.centers
+    traced = is_traced(kernel, loss, X, centers, y, sample_weight, C, key, init)
+    own_kernel, tables, callback = unsparse(kernel, [X, centers], budget, traced)
     y, sample_weight = (
         None if part is None else device_namespace(part).asarray(part) for part in (y, sample_weight)
     )
-    arguments = Arguments(kernel, loss, X, centers, y, sample_weight, C, key, init, tol)
+    arguments = Arguments(own_kernel, loss, tables[0], tables[1], y, sample_weight, C, key, init, tol)
     differentiable = DifferentiableFit(
         options._replace(tol=None), hardware, budget, verbose, max_time, checkpoint
     )
     expansion, intercept, *ending = differentiable(arguments)
 
+    if not callback:  # only wide rows stay sparse in the model
+        X, centers = tables
     centers = X if centers is None else centers
-    if expansion.center_rows is not None or expansion.weight_vectors is not None:
+    if callback:
+        centers = canonical(centers)[slice(None) if expansion.center_rows is None else expansion.center_rows]
+    elif expansion.center_rows is not None or expansion.weight_vectors is not None:
         centers = expansion.centers(centers)
     score_shape = expansion.coef.shape[1:] if y.ndim == 2 or isinstance(loss, JointLoss) else ()
     coef = expansion.coef.reshape(len(expansion.coef), *score_shape)

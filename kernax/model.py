@@ -14,9 +14,11 @@ from kernax._runtime.arrays import (
     Array,
     Rows,
     as_jax,
+    count_rows,
     device_namespace,
     namespace,
     on_host,
+    take,
     widest_float,
 )
 from kernax._runtime.compiling import is_traced
@@ -32,6 +34,9 @@ from kernax.matrices.source import float_dtype
 from kernax.matrices.sparse import dense
 from kernax.matrices.stored import Columns
 
+# An exported model takes its rows this many at a time.
+EXPORTED_ROWS = 72
+
 
 def pair_of(classes: np.ndarray, columns: np.ndarray, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
     """For coefficients in LIBSVM's layout, the number of their pair, and whether their class is its first."""
@@ -43,7 +48,7 @@ def pair_of(classes: np.ndarray, columns: np.ndarray, n_classes: int) -> tuple[n
 class Model(PyTree):
     """f(x) = Σ_j coef_j·k(centers_j, x) + intercept. Call it on rows to get their decision values.
 
-    It works under `jit`, `vmap` and `grad`, and outside them it also takes sparse rows. A model that
+    It works under `jit`, `vmap`, `grad` and `jax.export`, and outside them it also takes sparse rows. A model that
     float32 cannot hold gives its values, outside a trace, as a NumPy array of float64.
 
     >>> from kernax.kernels import RBF
@@ -68,8 +73,17 @@ class Model(PyTree):
     """For a one-against-one SVM in LIBSVM's layout, each class's run of centres. Each pair gets a value."""
     precision: str | None = static(default=None)
     """"float32" or "float64", for kernel values. By default it follows the arrays."""
+    ranks: tuple[int, ...] | None = static(default=None)
+    """For several quantiles, each column's place among a row's values. They are sorted to match."""
+
+    def __post_init__(self) -> None:
+        for name in "centers", "coef":
+            if isinstance(getattr(self, name), list) and not isinstance(self.kernel, PythonKernel):
+                object.__setattr__(self, name, as_rows(getattr(self, name)))
 
     def __call__(self, X: Rows) -> Array:
+        if _has_symbolic_length(X):
+            return _in_fixed_runs(self, X)
         is_direct = isinstance(self.kernel, Columns | PythonKernel)
         X = X if is_direct or sparse.issparse(X) else as_rows(X)
         needs_float64 = self._needs_float64 and widest_float() != FLOAT64
@@ -78,7 +92,7 @@ class Model(PyTree):
             if not (is_direct or sparse.issparse(X)):
                 check_pair(self.kernel, X, dense(self._predictor.centers[:1]) if len(self.coef) else X)
             with using(choose_hardware(None, self.coef)):
-                values = self.kernel_sums(X, budget_in_bytes(None)) + np.asarray(self.intercept)
+                values = self.from_sums(self.kernel_sums(X, budget_in_bytes(None)))
                 return values if needs_float64 else as_jax(values.astype(self._dtype_for(X)))
         if not needs_float64 or namespace(self) is not np:
             return self._by_products(X)
@@ -99,6 +113,10 @@ class Model(PyTree):
             block = self.kernel(X, self.centers) if len(self.coef) else np.zeros((n_rows, 0))
             return self._combine(self._predictor.from_block(np.asarray(block)))
         return self._combine(self._predictor(X, self._dtype_for(X), budget))
+
+    def from_sums(self, sums: Array) -> Array:
+        values = sums + on_host(self.intercept)
+        return values if self.ranks is None else device_namespace(values).sort(values, axis=1)[:, self.ranks]
 
     @property
     def weight_vectors(self) -> np.ndarray:
@@ -154,9 +172,7 @@ class Model(PyTree):
 
         sums = [of_group(group) for group in group_slices(self.class_sizes or [len(self.coef)])]
         xp = device_namespace(sums)
-        return as_jax(
-            self._combine(xp.stack([xp.asarray(part) for part in sums], axis=1)) + on_host(self.intercept)
-        )
+        return as_jax(self.from_sums(self._combine(xp.stack([xp.asarray(part) for part in sums], axis=1))))
 
     def _combine(self, sums: Array) -> Array:
         """From rows × groups of centres × columns to the values."""
@@ -164,3 +180,19 @@ class Model(PyTree):
             first, second = np.triu_indices(len(self.class_sizes), 1)
             sums = (sums[:, first, second - 1] + sums[:, second, first])[:, None]
         return sums[:, 0, 0] if self.coef.ndim == 1 else sums[:, 0]
+
+
+def _has_symbolic_length(X: Rows) -> bool:
+    leaves = [X] if isinstance(X, list) else jax.tree.leaves(X)
+    return isinstance(leaves[0], jax.core.Tracer) and any(
+        map(jax.export.is_symbolic_dim, leaves[0].shape[:1])
+    )
+
+
+def _in_fixed_runs(model: Model, X: Rows) -> jax.Array:
+    """Tiles need known lengths, which `jax.export` does not give for a batch of any size."""
+    n_rows = count_rows(X)
+    n_runs = (n_rows + EXPORTED_ROWS - 1) // EXPORTED_ROWS
+    runs = take(X, jnp.arange(n_runs * EXPORTED_ROWS).reshape(n_runs, EXPORTED_ROWS))
+    values = jax.lax.map(model, runs)
+    return take(values.reshape(n_runs * EXPORTED_ROWS, *values.shape[2:]), jnp.arange(n_rows))

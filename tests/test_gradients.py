@@ -232,21 +232,6 @@ def test_default_fits_have_the_true_gradient_with_and_without_jit(name, options)
             assert_matches_differences(gradient, outcome(name, labels, **options), point, share=0.01)
 
 
-@pytest.mark.parametrize(
-    "twice",
-    [
-        jax.hessian,
-        lambda function: jax.grad(jax.grad(function)),
-        lambda function: jax.jit(jax.hessian(function)),
-        lambda function: jax.grad(jax.jit(jax.grad(function))),
-    ],
-)
-def test_second_derivatives_through_a_fit_are_refused(twice):
-    point, _ = point_for("squared")
-    with pytest.raises(TypeError, match="Second derivatives through"):
-        twice(lambda C: outcome("squared", None)(point | {"C": C}))(3.0)
-
-
 def test_a_gradient_that_cannot_be_solved_for_is_refused():
     X, y = regression(60)
     with pytest.raises(FloatingPointError, match="no gradient"):

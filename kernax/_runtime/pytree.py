@@ -12,7 +12,7 @@ def static(**options: Any) -> Any:
 
 
 def mixed() -> Any:
-    """Declare a field that holds any pytree. Its functions, text and flags are static, and the rest traced."""
+    """Declare a field for any pytree. Its functions, text and flags are static, and the rest traced."""
     return dataclasses.field(metadata={"mixed": True})
 
 

@@ -130,6 +130,11 @@ class KernelEstimator(CallbackSupportMixin, BaseEstimator):
         """Of a fitted model's values for one row."""
         return self.dual_coef_.shape[1:]
 
+    @property
+    def _ranks(self) -> tuple[int, ...] | None:
+        """The order that a row's values must be in, if there is one."""
+        return None
+
     @contextlib.contextmanager
     def _fitting(
         self, X: Any, y: Any, sample_weight: Any, params: dict[str, Any], method: str = "fit"
@@ -279,6 +284,7 @@ class KernelEstimator(CallbackSupportMixin, BaseEstimator):
             np.max(getattr(self, "n_iter_", 0), initial=0),
             class_sizes=tuple(map(int, class_sizes)) if has_pairs else None,
             precision=precision,
+            ranks=self._ranks,
         )
 
     def _linear_coef(self) -> np.ndarray:
@@ -287,14 +293,16 @@ class KernelEstimator(CallbackSupportMixin, BaseEstimator):
             raise AttributeError("coef_ is only available when using a linear kernel")
         return self.model_.weight_vectors.T.copy()
 
+    def _predicting_hardware(self, X: Any) -> Hardware:
+        try:
+            return choose_hardware(self.device, _if_array(X)).local
+        except ValueError:  # the model was fitted on a device that this machine lacks
+            return Hardware.current().local
+
     def _evaluate(self, X: Any, finish: Callable[[np.ndarray], np.ndarray] = np.asarray) -> np.ndarray:
         """`finish` of the model's values, on a bounded run of rows at a time."""
         check_is_fitted(self)
-        try:
-            hardware = choose_hardware(self.device, _if_array(X)).local
-        except ValueError:  # the model was fitted on a device that this machine lacks
-            hardware = Hardware.current().local
-        with using(hardware):
+        with using(self._predicting_hardware(X)):
             X, model, results = self._read(X, reset=False), self.model_, None
             n_rows, budget = num_samples(X), budget_in_bytes(self.memory_budget)
             for rows, part in self._runs(X):
@@ -303,7 +311,7 @@ class KernelEstimator(CallbackSupportMixin, BaseEstimator):
                     raise ValueError(
                         f"The kernel overflowed on X, which reaches {abs(X).max():.3g}. Scale X as in fit."
                     )
-                finished = finish(sums + model.intercept)
+                finished = finish(model.from_sums(sums))
                 results = (
                     np.empty((n_rows, *finished.shape[1:]), finished.dtype) if results is None else results
                 )

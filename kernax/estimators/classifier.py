@@ -5,13 +5,15 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from scipy.special import log_expit, log_softmax
 from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from kernax import losses
+from kernax._runtime.progress import Progress
 from kernax.estimators._sklearn import StrOptions
 from kernax.estimators.online import OnlineRiskMinimizer
 from kernax.estimators.parameters import parameter, with_parameters
-from kernax.estimators.targets import encode_labels, read_labels
+from kernax.estimators.targets import encode_labels, read_label_matrix, read_labels
 from kernax.training.task import class_targets
 
 
@@ -49,7 +51,8 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
         random_state: Seeds the choice of centres and the order of rows.
 
     Attributes:
-        classes_: The sorted labels.
+        classes_: The sorted labels or, for a matrix of labels, the numbers of its columns.
+        label_dtype_: That matrix's dtype, which predictions have too, or else None.
         centers_, dual_coef_, intercept_: The scores are `kernel_(X, centers_) @ dual_coef_ + intercept_`.
         centers_limit_: What decided their number: "held-out loss", "all rows", or a parameter's name.
         held_out_losses_: The mean held-out loss at each number of centres that "auto" tried.
@@ -80,9 +83,17 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
     class_weight: Any = parameter(StrOptions({"balanced"}), dict, None, default=None)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
-        """Fit labels of any type. With metadata routing, `params` go to the callbacks."""
+        """Fit labels of any type, or a 0/1 matrix with a column for each of several labels.
+
+        With metadata routing, `params` go to the callbacks.
+        """
         with self._fitting(X, y, sample_weight, params) as progress:
-            X, y = self._read(X, reset=True), read_labels(y)
+            X, matrix = self._read(X, reset=True), read_label_matrix(y)
+            self.label_dtype_ = None if matrix is None else matrix.dtype.name
+            if matrix is not None:
+                self._fit_several(X, matrix, self._read_weights(sample_weight, X, matrix), progress)
+                return self
+            y = read_labels(y)
             sample_weight = self._read_weights(sample_weight, X, y)
             self.classes_, codes, _, factors = encode_labels(y, sample_weight, self.class_weight)
             self.loss_ = self._choose_loss(len(self.classes_))
@@ -92,12 +103,34 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
             self._start_stream(X, rows, codes, sample_weight * factors)
         return self
 
+    def _fit_several(self, X: Any, labels: np.ndarray, weights: np.ndarray, progress: Progress) -> None:
+        self.classes_, self.loss_ = np.arange(labels.shape[1]), self._choose_loss(2)
+        if self.class_weight is not None or isinstance(self.loss_, losses.JointLoss):
+            raise ValueError(
+                f"With several labels a row has no one class, but class_weight is {self.class_weight!r} and "
+                f"loss is {self.loss!r}. Use sample_weight in place of class_weight, and a loss for two classes."
+            )
+        self._minimize(self.loss_, X, np.where(labels, 1.0, -1.0), weights, progress)
+
+    @property
+    def _has_several_labels(self) -> bool:
+        return getattr(self, "label_dtype_", None) is not None
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
     def partial_fit(
         self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None, **params: Any
     ) -> Self:
         """Learn from one more batch of rows. The first call must list all the `classes`."""
         is_first = not hasattr(self, "classes_")
         with self._fitting(X, y, sample_weight, params, "partial_fit") as progress:
+            if self._has_several_labels:
+                raise ValueError(
+                    "partial_fit takes one label for each row, but this model has several. Use fit."
+                )
             X, y = self._read(X, reset=is_first), read_labels(y)
             if is_first and classes is None:
                 raise ValueError("classes must be passed on the first call to partial_fit.")
@@ -133,12 +166,16 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
 
     def decision_function(self, X: Any) -> np.ndarray:
         """A score for each class or, with two classes, one score that is positive for the second."""
+        if self._has_several_labels:
+            return self._evaluate(X)
         return self._evaluate(
             X, lambda scores: scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) else scores
         )
 
     def predict(self, X: Any) -> np.ndarray:
-        """The class with the highest score."""
+        """The class with the highest score or, with several labels, a 0/1 matrix."""
+        if self._has_several_labels:
+            return self._evaluate(X, lambda scores: (scores > 0).astype(self.label_dtype_))
         return self._evaluate(
             X, lambda scores: self.classes_[scores.argmax(1) if scores.ndim == 2 else (scores > 0) * 1]
         )
@@ -159,6 +196,8 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
         return self._evaluate(X, lambda scores: np.exp(self._log_probabilities(scores)))
 
     def _log_probabilities(self, scores: np.ndarray) -> np.ndarray:
+        if self._has_several_labels:
+            return log_expit(scores)
         if not isinstance(self.loss_, losses.Softmax):
             scores = log_expit(scores if scores.ndim == 2 else np.column_stack([-scores, scores]))
         return log_softmax(scores, axis=1)

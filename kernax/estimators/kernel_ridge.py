@@ -4,18 +4,22 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import pairwise_kernels
 
+from kernax._runtime.arrays import is_resident, on_host
 from kernax._runtime.checks import require_non_negative
+from kernax._runtime.hardware import using
 from kernax._runtime.machine import budget_in_bytes
 from kernax.estimators._sklearn import StrOptions, num_samples
-from kernax.estimators.base import PREDICTION_ERROR, KernelEstimator, Stoppable
+from kernax.estimators.base import PREDICTION_ERROR, KernelEstimator, Stoppable, select_rows
 from kernax.estimators.endings import check_ending
 from kernax.estimators.frames import as_attribute
 from kernax.estimators.functions import checked_block
 from kernax.estimators.parameters import COUNT, NON_NEGATIVE, POSITIVE, parameter, with_parameters
+from kernax.estimators.posterior import Evidence, OnFeatures, OnRows
 from kernax.estimators.targets import read_values
 from kernax.losses import Squared
 from kernax.training.choose import are_too_many
@@ -23,6 +27,9 @@ from kernax.training.plan import BasisKind
 from kernax.training.result import Expansion, Fit
 from kernax.training.run import train
 from kernax.training.task import Options, Task
+
+# A model on centres keeps this many rows for its standard deviations, which with more rows are mostly noise.
+EVIDENCE_PER_CENTER, LEAST_EVIDENCE = 8, 18432
 
 
 @with_parameters
@@ -43,7 +50,7 @@ class RidgeEstimator(MultiOutputMixin, RegressorMixin, KernelEstimator):
             checked_block, functools.partial(_of_pairs, self.kernel, self.kernel_params or {})
         )
 
-    def _keep(self, fit: Fit) -> None:
+    def _keep(self, fit: Fit, X: Any) -> None:
         task, plan, solution, _ = fit
         self.plan_, self.converged_ = plan, bool(solution.converged)
         self.gap_, self.n_iter_ = float(solution.gap), int(solution.n_iter)
@@ -57,10 +64,70 @@ class RidgeEstimator(MultiOutputMixin, RegressorMixin, KernelEstimator):
         self._keep_expansion(expansion, task.pool, task.source, PREDICTION_ERROR * task.score_scale)
         centers = np.empty((0, 0)) if self._is_precomputed else self.model_.centers
         self.X_fit_ = as_attribute(centers if has_centers else task.pool)
+        self._keep_evidence(fit, X)
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Predictions, shaped like the y that was fitted."""
-        return self._evaluate(X)
+    def _keep_evidence(self, fit: Fit, X: Any) -> None:
+        """What standard deviations need. Their factors are made only when they are first asked for."""
+        task, plan, solution, _ = fit
+        order, y, n_rows = task.order, task.y, len(task.order.kept)
+        some = slice(
+            max(EVIDENCE_PER_CENTER * plan.size, LEAST_EVIDENCE) if plan.basis == BasisKind.CENTERS else None
+        )
+        weights = order.weights[some] * (order.weights.sum() / order.weights[some].sum())
+        if solution.dual is None:  # only the total is known, which the targets share by their variances
+            moments = 2 * solution.objective * y.var(0) / (y.var(0).sum() or 1)
+        else:
+            moments = np.vecdot(y - self.fit_intercept * y.mean(0), solution.dual, axis=0)
+        self.amplitude_ = (np.maximum(moments, 0) / n_rows).reshape(task.score_shape)[()]
+        self._penalties = np.broadcast_to(1 / task.C, y.shape[1]).copy()
+        self._posteriors: dict[float, Callable[[Any], np.ndarray]] = {}
+        self._evidence: Any = None
+        if plan.basis == BasisKind.FEATURES:
+            self._evidence = (self.X_fit_, order.spread(order.weights[:, None])[:, 0])
+        elif self._has_feature_rows:
+            is_whole = plan.basis == BasisKind.ROWS
+            self._evidence = (self.model_.centers if is_whole else select_rows(X, order.index[some]), weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_posteriors"}
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Predictions, shaped like the y that was fitted.
+
+        With `return_std`, also the Gaussian process's standard deviation of a new observation at each row.
+        """
+        predictions = self._evaluate(X)
+        if not return_std:
+            return predictions
+        if getattr(self, "_evidence", None) is None:
+            raise ValueError(
+                "return_std needs k(x, x) and the rows' weights, which a precomputed kernel, a kernel function "
+                "and a model from kernax 0.1 all lack. Fit with a kernel's name or a Kernel object."
+            )
+        if self.kernel_.positive_definite is False:
+            raise ValueError(f"return_std needs a positive definite kernel, but {self.kernel_!r} is not one.")
+        with using(self._predicting_hardware(X)), jax.enable_x64(True):
+            X = self._read(X, reset=False)
+            X, variances = (
+                on_host(X) if is_resident(X) else X,
+                np.empty((len(predictions), len(self._penalties))),
+            )
+            for alpha in np.unique(self._penalties):
+                variances[:, self._penalties == alpha] = (
+                    np.maximum(self._posterior(alpha)(X), 0)[:, None] + alpha
+                )
+        return predictions, np.sqrt(variances * self.amplitude_).reshape(predictions.shape)
+
+    def _posterior(self, alpha: float) -> Callable[[Any], np.ndarray]:
+        """The last one is kept, since its factor takes longer than the fit did."""
+        if alpha not in getattr(self, "_posteriors", {}):
+            rest = (Evidence(*self._evidence), alpha, self.fit_intercept, budget_in_bytes(self.memory_budget))
+            centers = self.model_.centers if self.plan_.basis == BasisKind.CENTERS else None
+            is_whole = self.plan_.basis == BasisKind.ROWS
+            self._posteriors = {
+                alpha: OnRows(self.kernel_, *rest) if is_whole else OnFeatures(self.kernel_, centers, *rest)
+            }
+        return self._posteriors[alpha]
 
 
 def _of_pairs(function: Callable[..., float], parameters: dict, X: Any, Z: Any) -> np.ndarray:
@@ -96,6 +163,7 @@ class KernelRidge(Stoppable, RidgeEstimator):
         X_fit_: The training rows, or the centres.
         dual_coef_: Their coefficients, with a column for each target if y is 2-D.
         intercept_: The constant.
+        amplitude_: The most likely multiple of the kernel, if y is taken to come from a Gaussian process.
         model_, plan_: The predictions as a `Model`, and how it was fitted.
         converged_, gap_, n_iter_: How the fit ended. The gap is that residual.
 
@@ -127,7 +195,7 @@ class KernelRidge(Stoppable, RidgeEstimator):
             task = Task.of(source, distinct, Squared(), y, C, options, X if centers is None else centers)
             fit = train(task._replace(is_streamed=is_streamed), progress)
             check_ending(self, fit, progress.stopped_by)
-            self._keep(fit)
+            self._keep(fit, X)
         return self
 
     def _should_stream(self, X: Any, y: np.ndarray, weights: np.ndarray, centers: Any) -> bool:

@@ -7,6 +7,9 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
+from kernax.losses import Quantile
+from kernax.matrices.sparse import dense
+
 
 class Labels(NamedTuple):
     classes: np.ndarray
@@ -27,6 +30,36 @@ def _require(y: Any) -> Any:
 def read_values(y: Any) -> np.ndarray:
     """Regression targets, in one column or several."""
     return check_array(_require(y), ensure_2d=False, dtype=np.float64, input_name="y")
+
+
+def quantiles_of(loss: Any) -> np.ndarray | None:
+    """The quantiles, if the loss has a list of them."""
+    return np.asarray(loss.quantile) if isinstance(loss, Quantile) and np.ndim(loss.quantile) else None
+
+
+def for_each_quantile(loss: Any, y: np.ndarray) -> np.ndarray:
+    if (quantiles := quantiles_of(loss)) is None:
+        return y
+    if y.size != len(y) or quantiles.ndim != 1 or not len(quantiles):
+        raise ValueError(
+            f"Several quantiles need one target and a flat list, but y has shape {y.shape} and quantile is "
+            f"{quantiles.tolist()}. Fit each target on its own."
+        )
+    return np.repeat(y.reshape(-1, 1), len(quantiles), axis=1)
+
+
+def read_label_matrix(y: Any) -> np.ndarray | None:
+    """y as a dense matrix of 0 and 1 if it has several columns, and otherwise None."""
+    shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
+    if len(shape) != 2 or shape[1] < 2:
+        return None
+    y = dense(check_array(y, accept_sparse="csr", dtype=None, input_name="y"))
+    if not (is_binary := np.isin(y, (0, 1))).all():
+        raise ValueError(
+            f"A y with several columns must hold only 0 and 1, but contains {y[~is_binary].tolist()[0]!r}. "
+            "Use MultiLabelBinarizer, or MultiOutputClassifier for several sets of classes."
+        )
+    return y
 
 
 def read_labels(y: Any) -> np.ndarray:

@@ -119,9 +119,24 @@ def _linearize(
     dual: Array,
     is_exact: bool,
 ) -> tuple[_Optimum, HessianRoot, Array]:
-    y, cost, in_use = y[matrix.rows.index], C * weights, Selection.where(coef.any(1), len(coef))
+    y, in_use = y[matrix.rows.index], Selection.where(coef.any(1), len(coef))
     scores = matrix.product(coef[in_use.index], columns=in_use) + intercept
     scores = jnp.where(matrix.rows.mask[:, None], scores, y)
+    return linearize_at(loss, y, weights, C, scores, dual, matrix.magnitude(matrix.rows.index), is_exact)
+
+
+def linearize_at(
+    loss: Loss,
+    y: Array,
+    weights: Array,
+    C: Array,
+    scores: Array,
+    dual: Array,
+    magnitude: Array,
+    is_exact: bool,
+) -> tuple[_Optimum, HessianRoot, Array]:
+    """The optimum, the loss's Hessian there and, where no row is free, the rows that set the intercept."""
+    cost = C * weights
     pull = (
         loss.pull(y, scores) if dual is None else jnp.where(cost > 0, ratio(dual, cost), loss.pull(y, scores))
     )
@@ -134,7 +149,7 @@ def _linearize(
     response = loss.linearize(y, scores, pull, width)
 
     # A kink is taken to be this stiff, which also shares a gradient evenly between repeated rows.
-    size = matrix.magnitude(matrix.rows.index) if is_exact else 0
+    size = magnitude if is_exact else 0
     n_kinks = jnp.sum(jnp.isinf(response.curvature) & (cost > 0), axis=0).max()
     rounding = jnp.clip(n_kinks**0.5, 4, 100).astype(y.dtype) * jnp.finfo(y.dtype).eps
     stiffest = 1 / (jnp.maximum(rounding, 1e-11) * size)

@@ -1,20 +1,25 @@
 """A fit as an operation that JAX can differentiate: the solvers forwards, and `pull_back` backwards."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from kernax._runtime.arrays import FLOAT64, Array, cast, is_float, namespace, on_host
+from kernax._runtime.arrays import FLOAT64, Array, cast, is_float, namespace, on_host, take
 from kernax._runtime.checkpoint import Checkpoint
 from kernax._runtime.compiling import full_precision, is_traced
 from kernax._runtime.fingerprint import fingerprint
 from kernax._runtime.hardware import Hardware, using
 from kernax._runtime.progress import Progress
 from kernax._runtime.pytree import PyTree, static
+from kernax.gradients.linear_map import linear_map, with_derivatives_of
+from kernax.gradients.optimum import follow_optimum
 from kernax.gradients.pull_back import pull_back
 from kernax.gradients.routes import Cotangent
 from kernax.matrices.precision import float32_error
@@ -42,11 +47,23 @@ class Result(NamedTuple):
     gap: Array
     n_iter: Array
 
+    @property
+    def varying(self) -> list[Array]:
+        """The arrays that have derivatives."""
+        coef, _, weight_vectors = self.expansion
+        return [coef if weight_vectors is None else weight_vectors, self.intercept, self.objective]
+
+    def with_varying(self, arrays: list[Array]) -> "Result":
+        name = "coef" if self.expansion.weight_vectors is None else "weight_vectors"
+        expansion = self.expansion._replace(**{name: arrays[0]})
+        return self._replace(expansion=expansion, intercept=arrays[1], objective=arrays[2])
+
 
 class Residuals(PyTree):
     """What the gradient needs to know of a fit, besides its result."""
 
     dual: Array
+    """In the caller's order."""
     plan: Plan = static()
 
 
@@ -68,26 +85,12 @@ class DifferentiableFit(NamedTuple):
         traced = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
         if not traced:
             return self.solve(arguments)[0]
-        wants_rows = namespace(arguments.X, arguments.centers) is not np
 
         def whole(values: dict[int, Array]) -> Arguments:
             return structure.unflatten([values.get(place, leaf) for place, leaf in enumerate(leaves)])
 
-        def forward(values: dict[int, Array]) -> tuple[Result, Any]:
-            values = _once_differentiable(values)
-            result, residuals = self.solve(whole(values), is_differentiated=True)
-            return result, (values, result, residuals)
-
-        def backward(kept: Any, cotangent: Result) -> tuple[dict[int, Array]]:
-            (values, result, residuals), cotangent = kept, _once_differentiable(cotangent)
-            gradients = structure.flatten_up_to(
-                self.derive(whole(values), result, residuals, cotangent, wants_rows)
-            )
-            return ({place: _like(value, gradients[place]) for place, value in values.items()},)
-
-        differentiable = jax.custom_vjp(lambda values: self.solve(whole(values))[0])
-        differentiable.defvjp(forward, backward)
-        return differentiable(traced)
+        wants_rows = namespace(arguments.X, arguments.centers) is not np
+        return _Rule(self, whole, structure, wants_rows).differentiable(traced)
 
     @contextlib.contextmanager
     def _task(self, arguments: Arguments, hardware: Hardware, *other_values: Any) -> Iterator[Task]:
@@ -117,7 +120,8 @@ class DifferentiableFit(NamedTuple):
         # All the rows are in the caller's order, so they need no positions.
         expansion = expansion._replace(center_rows=None) if fit.plan.basis == BasisKind.ROWS else expansion
         result = Result(expansion, *map(namespace(ending).asarray, ending))
-        return cast((result, Residuals(solution.dual, fit.plan)), dtype)
+        dual = task.order.spread(solution.dual) if is_differentiated and solution.dual is not None else None
+        return cast((result, Residuals(dual, fit.plan)), dtype)
 
     def derive(
         self, arguments: Arguments, result: Result, residuals: Residuals, cotangent: Result, wants_rows: bool
@@ -136,9 +140,8 @@ class DifferentiableFit(NamedTuple):
                     Cotangent(coef, *on_host((numbers.intercept, numbers.objective))), task.weights.dtype
                 )
 
-            solution = Solution.guess(
-                *for_task(result)[:2], cast(on_host(residuals.dual), task.weights.dtype)
-            )
+            dual = take(cast(on_host(residuals.dual), task.weights.dtype), task.order.index)
+            solution = Solution.guess(*for_task(result)[:2], dual)
             gradients = pull_back(Fit(task, plan, solution), for_task(cotangent), dtype, wants_rows)
             rows, y, weights = jax.tree.map(
                 task.order.spread, (gradients.rows, gradients.y, gradients.weights)
@@ -146,7 +149,7 @@ class DifferentiableFit(NamedTuple):
             centers = gradients.centers
             if wants_rows and arguments.centers is None and task.centers is not None:
                 rows = jax.tree.map(
-                    lambda whole, part: jax.numpy.asarray(whole).at[task.centers].add(part), rows, centers
+                    lambda whole, part: jnp.asarray(whole).at[task.centers].add(part), rows, centers
                 )
             rows = on_host(rows)
         # An argument that is not a traced float stands in for its gradient, which is never read.
@@ -175,25 +178,77 @@ def _float32_share(fit: Fit, expansion: Expansion) -> float:
     return np.max(error / np.where(scale > 1e-12 * abs(intercept), scale, np.inf))
 
 
-@jax.custom_jvp
-def _unchanged(array: Array) -> Array:
-    return array
+type Values = dict[int, Array]
+"""The traced leaves of the arguments, by their places."""
+type Found = tuple[Result, Residuals]
 
 
-@_unchanged.defjvp
-def _refuse_second_derivative(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    raise TypeError(
-        "Second derivatives through kernax.fit are not defined: it has only grad, vjp and jacrev. "
-        "Take differences of gradients, or hold the fitted model fixed with jax.lax.stop_gradient."
-    )
+class _Rule(NamedTuple):
+    """The solvers give the result, `pull_back` its gradients, and `follow_optimum` all other derivatives."""
+
+    fit: DifferentiableFit
+    whole: Callable[[Values], Arguments]
+    structure: Any
+    wants_rows: bool
+
+    def differentiable(self, values: Values) -> Result:
+        plain = jax.custom_jvp(lambda values: self.fit.solve(self.whole(values))[0])
+        # To the outer levels of a second derivative the solver's answer is a constant, so it runs untraced.
+        solved = jax.custom_jvp(lambda values: self.fit.solve(self.whole(values), is_differentiated=True))
+        attached = jax.custom_jvp(lambda values, found: found[0])
+
+        @solved.defjvp
+        def hold_still(primals: tuple, _: tuple) -> tuple[Found, Found]:
+            found = solved(*primals)
+            return found, jax.tree.map(_no_tangent, found)
+
+        @attached.defjvp
+        def derive(primals: tuple, tangents: tuple) -> tuple[Result, Result]:
+            return attached(*primals), self._push_forward(*primals, tangents[0])
+
+        plain.defjvp(lambda primals, tangents: derive((*primals, solved(*primals)), tangents))
+        return plain(values)
+
+    def _push_forward(self, values: Values, found: Found, tangents: Values) -> Result:
+        places = [place for place, value in values.items() if is_float(value)]
+        constants, layout = jax.tree.flatten((values, found))
+
+        def follow(constants: list[Array], floats: list[Array]) -> list[Array]:
+            values, (result, residuals) = layout.unflatten(constants)
+            arguments = self.whole(values | dict(zip(places, floats, strict=True)))
+            optimum = lax.stop_gradient((result.expansion, result.intercept, residuals.dual))
+            with using(self.fit.hardware.local), full_precision():
+                return follow_optimum(
+                    arguments, *optimum, residuals.plan, self.fit.options.fit_intercept, self.fit.budget
+                )
+
+        def floats_of(constants: list[Array]) -> list[Array]:
+            return [jnp.asarray(layout.unflatten(constants)[0][place]) for place in places]
+
+        def forward(constants: list[Array], inputs: list[Array]) -> list[Array]:
+            return jax.jvp(functools.partial(follow, constants), [floats_of(constants)], [inputs])[1]
+
+        def transposed_smoothly(constants: list[Array], bars: list[Array]) -> list[Array]:
+            results, transposed = jax.vjp(functools.partial(follow, constants), floats_of(constants))
+            return transposed([bar.astype(own.dtype) for bar, own in zip(bars, results, strict=True)])[0]
+
+        def transposed(constants: list[Array], bars: list[Array]) -> list[Array]:
+            values, (result, residuals) = layout.unflatten(constants)
+            found = self.fit.derive(
+                self.whole(values), result, residuals, result.with_varying(bars), self.wants_rows
+            )
+            gradients = self.structure.flatten_up_to(found)
+            return [
+                namespace(gradients[place]).asarray(gradients[place], jax.typeof(values[place]).dtype)
+                for place in places
+            ]
+
+        backward = with_derivatives_of(transposed_smoothly, transposed)
+        changes = linear_map(
+            forward, backward, constants, [tangents[place] for place in places], found[0].varying
+        )
+        return jax.tree.map(_no_tangent, found[0]).with_varying(changes)
 
 
-def _once_differentiable(tree: Any) -> Any:
-    """Guard what a gradient is computed from. Autodiff of the solvers would give NaN, or worse."""
-    return jax.tree.map(
-        lambda leaf: _unchanged(leaf) if isinstance(leaf, jax.core.Tracer) and is_float(leaf) else leaf, tree
-    )
-
-
-def _like(value: Array, gradient: Array) -> Array | None:
-    return namespace(gradient).asarray(gradient, jax.typeof(value).dtype) if is_float(value) else None
+def _no_tangent(array: Array) -> np.ndarray:
+    return np.zeros(np.shape(array), jax.typeof(array).dtype if is_float(array) else jax.dtypes.float0)

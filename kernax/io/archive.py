@@ -39,6 +39,8 @@ STATE = (
     "weight_seen",
     "n_rows_seen",
     "stream",
+    "evidence",
+    "penalties",
 )
 
 

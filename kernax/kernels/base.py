@@ -185,7 +185,7 @@ class OnColumns(Kernel):
 
 
 class EmbeddingKernel(Kernel):
-    """An `inner` kernel on rows that have been mapped. A product maps each row once, not once for each tile."""
+    """An `inner` kernel on mapped rows. A product maps each row once, not once for each tile."""
 
     @property
     def inner(self) -> Kernel:

@@ -101,15 +101,24 @@ class Cholesky(NamedTuple):
         empty = jnp.zeros((_place(n_rows, 0), side, side), given(0, 0).dtype)
         return cls(lax.fori_loop(0, n_in_use, add_column, empty), n_in_use)
 
-    def __call__(self, V: Array) -> Array:
+    def whiten(self, V: Array) -> Array:
+        """L⁻¹·V, in runs of rows as long as a tile."""
         side = self.tiles.shape[1]
         parts = pad(V.astype(self.tiles.dtype), -(-len(V) // side) * side).reshape(-1, side, V.shape[1])
         if len(self.tiles) == 1:
-            return ((self.tiles[0] @ parts[0]).T @ self.tiles[0]).T.astype(V.dtype)
+            return (self.tiles[0] @ parts[0])[None]
 
         def forward(i: Array, parts: Array) -> Array:
             rest = lax.fori_loop(0, i, lambda j, S: S - self.tile(i, j) @ at(parts, j), at(parts, i))
             return put(parts, i, self.tile(i, i) @ rest)
+
+        return lax.fori_loop(0, self.n_in_use, forward, parts)
+
+    def __call__(self, V: Array) -> Array:
+        # The way back works on Vᵀ, which spares XLA from transposing each tile.
+        halfway = self.whiten(V).mT
+        if len(self.tiles) == 1:
+            return (halfway[0] @ self.tiles[0]).T.astype(V.dtype)
 
         def backward(turn: Array, parts: Array) -> Array:
             i = self.n_in_use - 1 - turn
@@ -118,8 +127,6 @@ class Cholesky(NamedTuple):
             )
             return put(parts, i, rest @ self.tile(i, i))
 
-        # The way back works on Vᵀ, which spares XLA from transposing each tile.
-        halfway = lax.fori_loop(0, self.n_in_use, forward, parts).mT
         solved = lax.fori_loop(0, self.n_in_use, backward, halfway).mT
         return solved.reshape(-1, V.shape[1])[: len(V)].astype(V.dtype)
 

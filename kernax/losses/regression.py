@@ -62,9 +62,13 @@ class Huber(PiecewiseQuadratic):
 
 
 class Quantile(PiecewiseQuadratic):
-    """max(τr, (τ − 1)r), which estimates the τ-quantile."""
+    """max(τr, (τ − 1)r), which estimates the τ-quantile. There may be a τ for each column of y."""
 
     quantile: Array = 0.5
+
+    def __post_init__(self) -> None:
+        if isinstance(self.quantile, list | tuple):
+            object.__setattr__(self, "quantile", np.array(self.quantile, float))
 
     def value(self, y: Array, f: Array) -> Array:
         return jnp.maximum(self.quantile * (y - f), (self.quantile - 1) * (y - f))

@@ -5,7 +5,7 @@ import numpy as np
 
 from kernax._runtime.arrays import Array, Rows, as_jax, bucket, count_rows, device_namespace, namespace, pad
 from kernax._runtime.checks import require_rows
-from kernax._runtime.compiling import compiled
+from kernax._runtime.compiling import compiled, is_traced
 from kernax._runtime.hardware import Hardware, choose_hardware, using
 from kernax._runtime.machine import budget_in_bytes
 from kernax.kernels import Kernel
@@ -13,6 +13,7 @@ from kernax.matrices.buffers import build_matrix, find_origin, movable, to_buffe
 from kernax.matrices.matrix import KernelMatrix
 from kernax.matrices.padding import padded_width
 from kernax.matrices.source import float_dtype
+from kernax.matrices.sparse import unsparse
 
 
 def gram(kernel: Kernel, X: Rows, Z: Rows | None = None) -> jax.Array:
@@ -26,8 +27,10 @@ def gram(kernel: Kernel, X: Rows, Z: Rows | None = None) -> jax.Array:
      [0.37 1.  ]]
     """
     with using(choose_hardware(None, (X, Z))):
+        kernel, (X, Z), callback = unsparse(kernel, [X, Z], budget_in_bytes(None), is_traced(kernel, X, Z))
         X, Z = check_pair(kernel, X, X if Z is None else Z)
-        return whole_block(_matrix(kernel, X, Z, float_dtype(kernel, X, Z), count_rows(X), count_rows(Z)))
+        block = whole_block(_matrix(kernel, X, Z, float_dtype(kernel, X, Z), count_rows(X), count_rows(Z)))
+        return jax.block_until_ready(block) if callback else block
 
 
 def matvec(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> jax.Array:
@@ -38,7 +41,9 @@ def matvec(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> jax.Array:
     [3.0, 3.0]
     """
     with using(choose_hardware(None, (X, Z, V))):
-        return _matvec(kernel, *check_pair(kernel, X, Z), as_rows(device_namespace(V).asarray(V)))
+        kernel, (X, Z), callback = unsparse(kernel, [X, Z], budget_in_bytes(None), is_traced(kernel, X, Z, V))
+        values = _matvec(kernel, *check_pair(kernel, X, Z), as_rows(device_namespace(V).asarray(V)))
+        return jax.block_until_ready(values) if callback else values
 
 
 def _matvec(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> jax.Array:

@@ -1,13 +1,15 @@
 """Sparse rows. Common features go through dense products, and the long tail through SciPy's."""
 
 import functools
-from typing import NamedTuple, TypeGuard
+import math
+from typing import Any, NamedTuple, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from kernax._runtime.arrays import Array, bucket, chunks
+from kernax._runtime.arrays import Array, bucket, chunks, take
+from kernax._runtime.checks import require
 from kernax._runtime.machine import require_memory
 from kernax.kernels import Kernel
 from kernax.kernels.featurewise import DistanceSum
@@ -138,3 +140,32 @@ def _savings(kernel: DistanceSum, left: sparse.csr_array, right: sparse.csr_arra
         places = entries.row[run][partners.row].astype(np.int64) * right.shape[1] + partners.col
         np.add.at(block, places, abs(x) + abs(z) - kernel.term(x, z))
     return block.reshape(left.shape[0], -1)
+
+
+def unsparse(
+    kernel: Kernel, tables: list[Any], budget: int, is_traced: bool
+) -> tuple[Kernel, list[Any], Any]:
+    """A kernel and rows with the values of `kernel` on `tables`, and what must stay alive while they do.
+
+    A trace may run long after this call, so there the rows are always made dense.
+    """
+    if not (isinstance(kernel, Kernel) and any(map(sparse.issparse, tables))):
+        return kernel, tables, None
+    given = [table for table in tables if table is not None]
+    if len({np.shape(table)[1:] for table in given}) > 1:
+        raise ValueError(
+            f"The rows must all have as many features, but have shapes {list(map(np.shape, given))}."
+        )
+    if is_traced:
+        size = sum(8 * COPIES * math.prod(np.shape(table)) for table in given)
+        require_memory(
+            size, budget, "Making sparse rows dense under a JAX transformation", "reduce the features"
+        )
+        return kernel, list(map(dense, tables)), None
+    stacked = sparse.vstack(list(map(canonical, given)), format="csr")
+    require("X", stacked.data, np.isfinite, "finite numbers (drop or impute missing values)")
+    if not is_wide(kernel, stacked, budget):
+        return kernel, list(map(dense, tables)), None
+    split_kernel, rows, function = split_features(kernel, stacked, budget)
+    parts = iter(np.split(np.arange(stacked.shape[0]), np.cumsum([np.shape(table)[0] for table in given])))
+    return split_kernel, [None if table is None else take(rows, next(parts)) for table in tables], function

@@ -70,10 +70,21 @@ class Spectrum:
         return coef, offsets - self.means @ coef
 
     def left_out_errors(self, y: np.ndarray, index: np.ndarray, alphas: np.ndarray) -> np.ndarray:
-        gains = self.gains(alphas)
-        diagonals = self.basis**2 @ gains  # of the inverse, so negative for some indefinite kernels
-        scales = np.divide(1, diagonals, where=diagonals != 0, out=0 * diagonals)
-        return self._errors(self.basis, gains, scales, y, index, None, self.weights)
+        return self._errors(
+            self.basis, self.gains(alphas), self._scales(alphas), y, index, None, self.weights
+        )
+
+    def left_out_residuals(self, dual_coef: np.ndarray, alphas: np.ndarray) -> np.ndarray:
+        """With an alpha for each column."""
+        distinct, places = np.unique(alphas, return_inverse=True)
+        return dual_coef * self._scales(distinct)[:, places]
+
+    def _scales(self, alphas: np.ndarray) -> np.ndarray:
+        """What turns a row's dual coefficient into its residual when it is left out."""
+        diagonals = self.basis**2 @ self.gains(
+            alphas
+        )  # of the inverse, so negative for some indefinite kernels
+        return np.divide(1, diagonals, where=diagonals != 0, out=0 * diagonals)
 
     def fold_errors(
         self, y: np.ndarray, index: np.ndarray, train: np.ndarray, held_out: np.ndarray, alphas: np.ndarray

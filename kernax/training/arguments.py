@@ -17,7 +17,7 @@ from kernax._runtime.arrays import (
 )
 from kernax._runtime.checks import require, require_non_negative, require_positive
 from kernax.kernels import Kernel
-from kernax.losses import JointLoss, Loss
+from kernax.losses import JointLoss, Loss, Quantile
 from kernax.matrices.products import check_pair, check_rows
 from kernax.matrices.source import Source
 from kernax.model import Model
@@ -68,6 +68,8 @@ def _check_targets(loss: Loss, y: Array, n_rows: int) -> Array:
     if y.ndim not in (1, 2) or len(y) != n_rows:
         raise ValueError(f"y has shape {y.shape}, but needs one entry or row for each of X's {n_rows} rows.")
     require("y", y, np.isfinite, "finite numbers")
+    if isinstance(loss, Quantile) and np.shape(loss.quantile) not in ((), y.shape[1:]):
+        raise ValueError(f"y has shape {y.shape}, but needs a column for each quantile in {loss.quantile}.")
     if loss.needs_signs:
         require(f"With {type(loss).__name__}, y", y, lambda y: np.abs(y) == 1, "-1 or +1 (try 2 * y - 1)")
     if not isinstance(loss, JointLoss):

@@ -179,7 +179,7 @@ class GradientSearchCV(CallbackSupportMixin, MetaEstimatorMixin, BaseEstimator):
             return space, self.per_feature
         if self.per_feature is True:
             raise ValueError(
-                "per_feature=True needs to match features across splits, but the pipeline gives them different "
+                "per_feature=True must match features across splits, but the pipeline gives them different "
                 "numbers of features with no names. Give each step a get_feature_names_out, or use 'auto'."
             )
         return space._replace(n_features=1), False

@@ -42,6 +42,7 @@ class KernelRidgeCV(RidgeEstimator):
     Attributes:
         alpha_: The chosen alphas, shaped like a row of y.
         cv_errors_: The mean squared error for each alpha and target.
+        loo_residuals_: Each row's y less its prediction by a fit without that row, with the chosen alphas.
 
     >>> X, noise = np.split(np.random.default_rng(0).normal(size=(100, 3)), [2], axis=1)
     >>> KernelRidgeCV(alphas=[1e-3, 1e3]).fit(X, np.hstack([X[:, :1], noise])).alpha_.tolist()
@@ -55,7 +56,7 @@ class KernelRidgeCV(RidgeEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, **params: Any) -> Self:
         """Choose the alphas, and fit all the rows with them."""
         with self._fitting(X, y, sample_weight, params) as progress:
-            X, y = self._read(X, reset=True), read_values(y)
+            given, X, y = X, self._read(X, reset=True), read_values(y)
             weights = self._read_weights(sample_weight, X, y)
             alphas = np.ravel(np.asarray(self.alphas, float))
             require(
@@ -86,10 +87,16 @@ class KernelRidgeCV(RidgeEstimator):
             progress.end_stage()
             chosen = _best_alphas(alphas, errors, self.alpha_per_target)
             if plan.basis == BasisKind.FEATURES:
-                self._keep(solve(task._replace(C=1 / chosen), plan, None, progress))
+                fit = solve(task._replace(C=1 / chosen), plan, None, progress)
             else:
                 coef, intercept = whole.solve(targets, index, chosen)
-                self._keep(Fit(task, plan, Solution(coef, intercept, np.nan, np.nan, 1, True, False, coef)))
+                solution = Solution(coef, intercept, np.nan, np.nan, 1, True, False, coef)
+                fit = Fit(task._replace(C=1 / chosen), plan, solution)
+            self._keep(fit, X)
+            residuals = whole.left_out_residuals(fit.solution.dual, chosen)[rows]
+            if len(unseen := np.flatnonzero(rows < 0)):  # rows of no weight are left out as it is
+                residuals[unseen] = (y - self.predict(given)).reshape(n_rows, -1)[unseen]
+            self.loo_residuals_ = residuals.reshape(y.shape)
             self.alpha_ = chosen.reshape(y.shape[1:])[()]
             self.cv_errors_ = errors.reshape(len(alphas), *y.shape[1:])
         return self

@@ -16,7 +16,7 @@ from kernax.estimators.named_kernels import named_kernel
 from kernax.estimators.regressor import KernelRegressor
 from kernax.estimators.svc import SVC
 from kernax.estimators.svr import SVR
-from kernax.estimators.targets import spread
+from kernax.estimators.targets import for_each_quantile, spread
 from kernax.kernels import Kernel, Mahalanobis
 from kernax.kernels.base import VectorKernel
 from kernax.losses import Absolute, EpsilonInsensitive, Hinge, JointLoss, Loss, Quantile, Squared
@@ -111,7 +111,7 @@ class Space(NamedTuple):
     def targets(self, y: np.ndarray) -> np.ndarray:
         """What `kernax.fit` takes for these values or class numbers."""
         if not self.n_classes:
-            return y
+            return for_each_quantile(self.loss, y)
         is_joint = isinstance(self.loss, JointLoss)
         return np.asarray(class_targets(y, self.n_classes, is_joint))
 

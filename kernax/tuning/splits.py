@@ -60,7 +60,7 @@ def set_judge_aside(
 
 
 def at_most(count: int, rows: np.ndarray, weights: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
-    """The rows or, if they are more than `count`, a random sample of those with weight that misses no class."""
+    """The rows or, if more than `count`, a random sample of those with weight that misses no class."""
     if len(rows) <= count:
         return rows
     rows = np.random.default_rng(0).permutation(rows[weights[rows] > 0])

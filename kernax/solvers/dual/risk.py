@@ -6,7 +6,7 @@ import numpy as np
 
 from kernax._runtime.arrays import Array, bucket, cast, namespace, on_host, pad
 from kernax._runtime.compiling import compiled
-from kernax.losses import PiecewiseQuadratic
+from kernax.losses import PiecewiseQuadratic, Quantile
 from kernax.solvers.driver import Settings, Solution, repeat
 from kernax.solvers.dual import formulations
 from kernax.solvers.dual.batch import Outcome
@@ -62,8 +62,11 @@ def solve_dual(
 
     def attempt(last: _Attempt) -> _Attempt:
         problems = []
-        for column, guess, share in zip(y.T, last.solution.coef.T, unit * last.tightness, strict=True):
-            problem = formulations.for_loss(loss, rows, column, weights, C, tol * share, fit_intercept)
+        for target, (guess, share) in enumerate(
+            zip(last.solution.coef.T, unit * last.tightness, strict=True)
+        ):
+            own = _for_target(loss, target)
+            problem = formulations.for_loss(own, rows, y[:, target], weights, C, tol * share, fit_intercept)
             if not fit_intercept:
                 guess = namespace(guess).append(guess, -guess.sum())
             problems.append(problem.starting_near(guess))
@@ -97,6 +100,10 @@ def solve_dual(
     return repeat(
         attempt, first, is_done, progress, (source.kernel, source.rows, source.index, loss, weights, C)
     ).solution
+
+
+def _for_target(loss: PiecewiseQuadratic, target: int) -> PiecewiseQuadratic:
+    return Quantile(loss.quantile[target]) if isinstance(loss, Quantile) and np.ndim(loss.quantile) else loss
 
 
 @compiled()
