@@ -2,12 +2,12 @@
 
 import argparse
 
-from benchmarks import frontier, probes, scale, tuning
+from benchmarks import after_fit, frontier, probes, scale, tuning
 from benchmarks.cases import CASES
 from benchmarks.data import is_available
 from benchmarks.race import race_all
 
-PROBES = probes.PROBES | tuning.PROBES | scale.PROBES | frontier.PROBES
+PROBES = probes.PROBES | tuning.PROBES | scale.PROBES | frontier.PROBES | after_fit.PROBES
 
 
 def main():

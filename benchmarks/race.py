@@ -125,7 +125,7 @@ def race_all(names, folder, has_one_peer=False):
     print(HEADER)
     results = {name: race(name, folder, has_one_peer) for name in names}
     svms = [found for name, found in results.items() if found and CASES[name].estimator in ("SVC", "SVR")]
-    if long := [found for found in svms if found[0] >= 1]:
+    if long := [found for found in svms if found[0] >= 0.5]:
         fit, predict = (geometric_mean(found[i] for found in long) for i in (1, 2))
-        print(f"\nGeometric means over the {len(long)} SVMs where the peer needs 1 s or more:")
+        print(f"\nGeometric means over the {len(long)} SVMs where the peer needs 0.5 s or more:")
         print(f"fit {fit:.1f}×, predict {predict:.1f}×")

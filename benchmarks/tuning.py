@@ -1,5 +1,6 @@
 """Gradients and tuning, beside grid search and himalaya."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -15,10 +16,11 @@ from sklearn.model_selection import GridSearchCV
 import kernax
 from benchmarks import peers
 from benchmarks.cases import Case
-from benchmarks.contender import best_of_three
+from benchmarks.contender import best_of_three, seconds
 from benchmarks.data import is_available, load
 from benchmarks.race import print_row
 from kernax import losses
+from kernax._runtime import programs
 
 SETS = dict.fromkeys(["pol", "elevators", "california", "kin40k", "protein"], "SVR") | dict.fromkeys(
     ["magic", "ijcnn1", "letter"], "SVC"
@@ -80,6 +82,38 @@ def search(folder):
         )
 
 
+def learned(folder):
+    """A learned metric beside xRFM and CatBoost, all with their defaults."""
+    print(
+        "\n| Data | kernax's error | xRFM's | CatBoost's | kernax (s) | Compiling (s) | xRFM (s) | CatBoost (s) |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    ratios = []
+    for name, kind in SETS.items():
+        if not is_available(name, folder):
+            continue
+        X, y, *test = load(Case(name, kind, {}, rows=10000), folder)
+        model, compiling = (
+            kernax.GradientSearchCV(getattr(kernax, kind)(kernel="mahalanobis")),
+            programs.seconds_spent,
+        )
+        elapsed = seconds(functools.partial(model.fit, X, y))
+        compiling, ours = programs.seconds_spent - compiling, error(model, kind, *test)
+        command = [peers.python(), "-m", "benchmarks.table_peers", name, kind, folder or ""]
+        times, errors = json.loads(subprocess.check_output(command).splitlines()[-1])
+        ratios.append(ours / np.array(errors))
+        print_row(
+            name,
+            *(f"{e:.4f}" for e in (ours, *errors)),
+            *(f"{t:.0f}" for t in (elapsed - compiling, compiling, *times)),
+        )
+    if ratios:
+        below = 1 - np.exp(np.mean(np.log(ratios), axis=0))
+        print(
+            f"\nIn geometric mean, the error is {below[0]:.0%} below xRFM's and {below[1]:.0%} below CatBoost's."
+        )
+
+
 def gradient(folder):
     """What a gradient adds to a fit and its loss on 3,000 held-out rows."""
     print(
@@ -132,4 +166,4 @@ def ridge_cv(folder):
     print(f"himalaya: {theirs:.1f} s, with the same alpha for {agreement:.2%} of targets")
 
 
-PROBES = {"search": search, "gradient": gradient, "ridge-cv": ridge_cv}
+PROBES = {"search": search, "learned": learned, "gradient": gradient, "ridge-cv": ridge_cv}

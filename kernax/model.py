@@ -48,8 +48,8 @@ def pair_of(classes: np.ndarray, columns: np.ndarray, n_classes: int) -> tuple[n
 class Model(PyTree):
     """f(x) = Σ_j coef_j·k(centers_j, x) + intercept. Call it on rows to get their decision values.
 
-    It works under `jit`, `vmap`, `grad` and `jax.export`, and outside them it also takes sparse rows. A model that
-    float32 cannot hold gives its values, outside a trace, as a NumPy array of float64.
+    It works under `jit`, `vmap`, `grad` and `jax.export`, and outside them it also takes sparse rows. A
+    model that float32 cannot hold gives its values, outside a trace, as a NumPy array of float64.
 
     >>> from kernax.kernels import RBF
     >>> model = Model(RBF(gamma=1.0), centers=np.float32([[0], [1]]), coef=np.float32([1, -1]))

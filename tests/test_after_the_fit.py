@@ -45,7 +45,7 @@ def gaussian_process_std(kernel, X, y, alpha, weights=1.0, constant=0.0):
 def test_standard_deviations_are_a_gaussian_processs(n_rows, settings):
     (X, y), weights = regression(n_rows), 1.0 + np.arange(n_rows) % 3
     model = KernelRidge(0.1, **{"kernel": "rbf", "gamma": 0.5} | settings).fit(X, y, weights)
-    kernel = processes.DotProduct(0) if "kernel" in settings else processes.RBF(1.0)
+    kernel = processes.DotProduct(1e-9) if "kernel" in settings else processes.RBF(1.0)
     predictions, std = model.predict(NEW, return_std=True)
     assert_array_equal(predictions, model.predict(NEW))
     assert_allclose(

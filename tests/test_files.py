@@ -297,3 +297,13 @@ def test_version_one_is_migrated_to_what_its_parameters_meant():
     parts = {"attributes": {}, "state": {"center_index": "index"}, "expansion": {"centers": "none"}}
     limited = migrate(parts | {"parameters": {"solver": "sgd", "max_iter": 9, "kernel": "precomputed"}}, 1)
     assert limited["parameters"]["solver"] == "sgd" and limited["expansion"]["centers"] == "index"
+
+
+def test_the_recipe_in_the_message_for_a_csv_file_converts_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data.csv").write_text("size,label,age\n0.5,1,2\n0,-1,3\n")
+    with pytest.raises(ValueError, match="CSV") as refusal:
+        kernax.io.read_data("data.csv")
+    exec("\n".join(line.strip() for line in str(refusal.value).splitlines()[1:]))
+    data = kernax.io.read_data("data.svm")
+    assert data.y.tolist() == [1, -1] and data.columns().toarray().tolist() == [[0.5, 2], [0, 3]]

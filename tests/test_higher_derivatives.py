@@ -30,17 +30,9 @@ def assert_agrees_with_gradients(function, point):
         assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max() + 1e-7, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize(
-    "name",
-    [
-        "hinge",
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ["huber", "epsilon_insensitive", "softmax", "joint_hinge"]
-        ),
-    ],
-)
+@pytest.mark.parametrize("name", ["hinge", "huber", "epsilon_insensitive", "softmax", "joint_hinge"])
 def test_every_kind_of_loss(name):
     point, labels = point_for(name)
     assert_agrees_with_gradients(outcome(name, labels), point)
@@ -83,7 +75,7 @@ def test_each_way_to_a_second_derivative_in_float32(twice):
 
 def test_too_many_rows_for_a_jacobian_are_refused():
     X, y = regression(1000)
-    with pytest.raises(MemoryError, match="use jax.grad"):
+    with pytest.raises(MemoryError, match=r"use jax\.grad"):
         jax.jacfwd(
             lambda C: kernax.fit(RBF(), kernax.losses.Squared(), X, y, C=C, memory_budget=55).objective
         )(1.0)

@@ -72,6 +72,7 @@ def test_bad_kernels_are_named(kernel, message):
         kernax.SVC(kernel=kernel).fit(*classification())
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("float64")
 def test_gradients_reach_a_networks_weights():
     X, y = regression(60)
@@ -100,7 +101,7 @@ def test_a_kernels_and_a_losss_fields_are_parameters():
         make_pipeline(KernelRidge(kernel=Bump())), {"kernelridge__kernel__width": [30.0, 1.5]}
     )
     assert grid.fit(*regression()).best_estimator_[0].kernel_.width == 1.5
-    with pytest.raises(ValueError, match="Choose among.*kernel__width"):
+    with pytest.raises(ValueError, match=r"Choose among.*kernel__width"):
         KernelRidge(kernel=Bump()).set_params(kernel__gamma=1)
 
 
@@ -133,6 +134,7 @@ def test_a_metric_that_does_not_help_is_turned_down():
     assert np.ndim(kernel.metric) == 0 and 0 < kernel.power <= 2
 
 
+@pytest.mark.slow
 def test_scoring_picks_the_winner_with_the_users_labels():
     X, y = classification()
     y, scorer = np.where(y > 0, "yes", "no"), make_scorer(f1_score, pos_label="yes")

@@ -32,7 +32,7 @@ CASES = [
     ({"n": 65537}, "stochastic steps on 512 centres", {"grows": True, "tol": 1e-2}),
     ({"n": 40000, "k": 4}, "stochastic steps on 512 centres", {"grows": True}),
     ({"n": 20000, "loss": losses.Logistic()}, "Newton's method on 20,000 rows", {"rank": 576}),
-    ({"n": 30000, "loss": losses.Logistic()}, "stochastic steps on 512 centres", {"grows": True}),
+    ({"n": 70000, "loss": losses.Logistic()}, "stochastic steps on 512 centres", {"grows": True}),
     ({"n": 900, "k": 3, "loss": losses.MulticlassHinge()}, "moves between classes on 900 rows", {}),
     ({"n": 900, "kernel": kernels.Sigmoid()}, "stochastic steps on 900 rows", {"fallback": None}),
     ({"n": 900, "optimizer": optax.adam(0.1)}, "stochastic steps on 900 rows", {}),

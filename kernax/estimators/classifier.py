@@ -108,7 +108,7 @@ class KernelClassifier(ClassifierMixin, OnlineRiskMinimizer):
         if self.class_weight is not None or isinstance(self.loss_, losses.JointLoss):
             raise ValueError(
                 f"With several labels a row has no one class, but class_weight is {self.class_weight!r} and "
-                f"loss is {self.loss!r}. Use sample_weight in place of class_weight, and a loss for two classes."
+                f"loss is {self.loss!r}. Use sample_weight for weights, and a loss for two classes."
             )
         self._minimize(self.loss_, X, np.where(labels, 1.0, -1.0), weights, progress)
 

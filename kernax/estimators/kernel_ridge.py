@@ -80,7 +80,7 @@ class RidgeEstimator(MultiOutputMixin, RegressorMixin, KernelEstimator):
             moments = np.vecdot(y - self.fit_intercept * y.mean(0), solution.dual, axis=0)
         self.amplitude_ = (np.maximum(moments, 0) / n_rows).reshape(task.score_shape)[()]
         self._penalties = np.broadcast_to(1 / task.C, y.shape[1]).copy()
-        self._posteriors: dict[float, Callable[[Any], np.ndarray]] = {}
+        vars(self).pop("_posteriors", None)
         self._evidence: Any = None
         if plan.basis == BasisKind.FEATURES:
             self._evidence = (self.X_fit_, order.spread(order.weights[:, None])[:, 0])
@@ -101,7 +101,7 @@ class RidgeEstimator(MultiOutputMixin, RegressorMixin, KernelEstimator):
             return predictions
         if getattr(self, "_evidence", None) is None:
             raise ValueError(
-                "return_std needs k(x, x) and the rows' weights, which a precomputed kernel, a kernel function "
+                "return_std needs k(x, x) and the rows' weights, which a precomputed kernel, a function "
                 "and a model from kernax 0.1 all lack. Fit with a kernel's name or a Kernel object."
             )
         if self.kernel_.positive_definite is False:
@@ -124,7 +124,7 @@ class RidgeEstimator(MultiOutputMixin, RegressorMixin, KernelEstimator):
             rest = (Evidence(*self._evidence), alpha, self.fit_intercept, budget_in_bytes(self.memory_budget))
             centers = self.model_.centers if self.plan_.basis == BasisKind.CENTERS else None
             is_whole = self.plan_.basis == BasisKind.ROWS
-            self._posteriors = {
+            self._posteriors: dict[float, Callable[[Any], np.ndarray]] = {
                 alpha: OnRows(self.kernel_, *rest) if is_whole else OnFeatures(self.kernel_, centers, *rest)
             }
         return self._posteriors[alpha]

@@ -35,7 +35,7 @@ def with_parameters[Estimator](cls: type[Estimator]) -> type[Estimator]:
 
 def nested_parameters(name: str, value: Any) -> dict[str, Any]:
     """The fields of a kernel or a loss, and theirs in turn, by names such as `kernel__gamma`."""
-    found = {}
+    found: dict[str, Any] = {}
     for field in dataclasses.fields(value) if isinstance(value, PyTree) else ():  # type: ignore[arg-type]
         path, part = f"{name}__{field.name}", getattr(value, field.name)
         found |= {path: part} | nested_parameters(path, part)

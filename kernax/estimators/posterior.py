@@ -88,7 +88,7 @@ class OnRows:
 
 
 class OnFeatures:
-    """With `centers`, the features are Nyström's, and what they miss of k(x, x) is added. Else they are X's."""
+    """The features are X's or, with `centers`, Nyström's. What those miss of k(x, x) is added."""
 
     def __init__(
         self, kernel: Kernel, centers: Any, evidence: Evidence, alpha: float, fit_intercept: bool, budget: int

@@ -80,7 +80,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, OnlineRiskMinimizer):
 
     @property
     def _ranks(self) -> tuple[int, ...] | None:
-        """Sorting quantiles that cross never takes them farther from the true ones (Chernozhukov et al., 2010)."""
+        """Sorting crossed quantiles brings them nearer the true ones (Chernozhukov et al., 2010)."""
         quantiles = quantiles_of(self.loss_)
         return None if quantiles is None else tuple(np.argsort(np.argsort(quantiles)).tolist())
 

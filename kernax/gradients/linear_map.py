@@ -38,7 +38,8 @@ def with_derivatives_of(smooth: Map, quick: Map) -> Map:
 
     @function.defjvp
     def derive(primals: tuple, tangents: tuple) -> tuple[list[Array], list[Array]]:
-        operands, structure = jax.tree.flatten(primals)
+        structure: Any = jax.tree.structure(primals)
+        operands = jax.tree.leaves(primals)
         places = [place for place, operand in enumerate(operands) if is_float(operand)]
 
         def near(operands: list[Array]) -> tuple[Callable[[list[Array]], list[Array]], list[Array]]:

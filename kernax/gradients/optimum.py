@@ -32,7 +32,7 @@ def follow_optimum(
     fit_intercept: bool,
     budget: int,
 ) -> list[Array]:
-    """Arrays with the derivatives of the coefficients, intercept and objective of the optimum that is given."""
+    """Arrays with the derivatives of the coefficients, intercept and objective at this optimum."""
     kernel, loss, X, centers, y, weights, C = arguments[:7]
     n_rows, n_columns = count_rows(X), len(intercept)
     job = f"A forward or second derivative of a fit to {n_rows:,} rows and {n_columns} column(s)"

@@ -23,6 +23,11 @@ MAX_CONTIGUOUS = 2**20
 # A file's first bytes tell how it is compressed. Its name cannot: svm-train writes plain text under any.
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+CSV_RECIPE = (
+    "To convert a CSV file of numbers with a header and a column called label, run this in Python:\n"
+    "    import pandas, sklearn.datasets; table = pandas.read_csv('data.csv'); y = table.pop('label')\n"
+    "    sklearn.datasets.dump_svmlight_file(table, y, 'data.svm', zero_based=False)"
+)
 
 
 class FormatError(ValueError):
@@ -123,7 +128,7 @@ def parse_number(text: str, role: str) -> float:
         else ""
     )
     if "," in text or ";" in text:
-        hint = "A CSV file, a decimal comma or several labels? Rows look like '1 3:0.5 7:2'."
+        hint = f"A CSV file, a decimal comma or several labels? Rows look like '1 3:0.5 7:2'. {CSV_RECIPE}"
     raise ValueError(f"{role} is {reprlib.repr(text)}, which is not a finite number. {hint}".strip())
 
 

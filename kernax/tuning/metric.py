@@ -118,7 +118,7 @@ def _step(
     frame: Frame,
     parameters: Parameters,
     state: Any,
-    batches: tuple[Sample, Sample],
+    batches: tuple[Sample, ...],
     rate: Array,
     n_rows: Array,
 ) -> tuple[Parameters, Any, Array]:
