@@ -19,9 +19,7 @@ def warm(action):
 
 
 def error_bars(folder):
-    print(
-        "\n| Data | kernax (s) | scikit-learn (s) | Largest difference | Within the 90% interval, once tuned |"
-    )
+    print("\n| Data | kernax (s) | scikit-learn (s) | Largest difference | In the tuned 90% interval |")
     print("|---|--:|--:|--:|--:|")
     for name in "kin40k", "california":
         if is_available(name, folder):

@@ -84,9 +84,7 @@ def search(folder):
 
 def learned(folder):
     """A learned metric beside xRFM and CatBoost, all with their defaults."""
-    print(
-        "\n| Data | kernax's error | xRFM's | CatBoost's | kernax (s) | Compiling (s) | xRFM (s) | CatBoost (s) |"
-    )
+    print("\n| Data | Error | xRFM's | CatBoost's | Time (s) | Compiling (s) | xRFM (s) | CatBoost (s) |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     ratios = []
     for name, kind in SETS.items():
@@ -109,9 +107,7 @@ def learned(folder):
         )
     if ratios:
         below = 1 - np.exp(np.mean(np.log(ratios), axis=0))
-        print(
-            f"\nIn geometric mean, the error is {below[0]:.0%} below xRFM's and {below[1]:.0%} below CatBoost's."
-        )
+        print(f"\nGeometric mean: {below[0]:.0%} below xRFM's and {below[1]:.0%} below CatBoost's.")
 
 
 def gradient(folder):

@@ -162,7 +162,8 @@ def exact_effort(task: Task) -> float:
         return np.inf
     if task.is_least_squares or isinstance(task.loss, MulticlassHinge):  # the columns share kernel values
         return 1
-    return task.y.shape[1] ** 0.5
+    # More columns slow the steps down too, and more so if each is a problem of its own.
+    return task.y.shape[1] ** (0.5 if isinstance(task.loss, JointLoss) else 0.25)
 
 
 def most_centers(task: Task) -> tuple[int, str]:
