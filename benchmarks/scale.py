@@ -1,5 +1,6 @@
 """Many centres, default settings on large data, and rows streamed from a file."""
 
+import functools
 import re
 import tempfile
 import threading
@@ -14,10 +15,12 @@ from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 
 import kernax
+from benchmarks.after_fit import warm
 from benchmarks.cases import CASES, Case
-from benchmarks.contender import seconds
+from benchmarks.contender import best_of_three, seconds
 from benchmarks.data import is_available, load
 from benchmarks.race import print_row
+from benchmarks.wide_jobs import data
 
 
 def fit_alone(model, read, *arguments):
@@ -47,14 +50,39 @@ def _fit(model, read, *arguments):
     return model, elapsed, max(sizes), error
 
 
-def centres(folder):
-    if not is_available("covtype", folder):
-        return
-    print("\n| Centres | Fit (s) | Epochs | Gap | Peak (MB) | Test error |\n|--:|--:|--:|--:|--:|--:|")
-    for count in 4096, 8192, 16384, 32768:
-        model = kernax.KernelClassifier(C=10, gamma=0.25, n_centers=count, random_state=0, max_time=330)
-        model, elapsed, megabytes, error = fit_alone(model, load, CASES["sgd-covtype"], folder)
-        print_row(count, f"{elapsed:.0f}", model.n_iter_, f"{model.gap_:.3f}", megabytes, f"{error:.4f}")
+STEPPED = {
+    "covtype": (kernax.KernelClassifier, CASES["sgd-covtype"]),
+    "flights": (kernax.KernelRegressor, Case("flights", "SVR", {"C": 1, "gamma": 1 / 11})),
+    "synthetic": (kernax.KernelClassifier, Case("", "SVC", {"C": 1, "gamma": 1 / 20})),
+}
+
+
+def centres(folder, names=tuple(STEPPED), counts=(2048, 4096, 8192, 16384, 32768)):
+    """Stochastic steps, set-up included and compiling left out, in products of the rows and the centres."""
+    print("\n| Data | Centres | Fit (s) | Products | Epochs | Gap | Score |\n|---|--:|--:|--:|--:|--:|--:|")
+    for name in names:
+        kind, case = STEPPED[name]
+        if case.data and not is_available(case.data, folder):
+            continue
+        X, y, *test = load(case, folder) if case.data else data(200_000)
+        some = X[:55000].astype(np.float32)
+        multiply = functools.partial(
+            kernax.matvec, kernax.kernels.RBF(0.1), some, some[:4608], some[:4608, 0]
+        )
+        entry = best_of_three(lambda multiply=multiply: multiply().block_until_ready()) / (len(some) * 4608)
+        for count in counts:
+            settings = case.parameters | {"solver": "sgd", "n_centers": count, "random_state": 0}
+            model, elapsed = warm(functools.partial(kind(**settings).fit, X, y))
+            products, score = elapsed / (entry * len(X) * count), model.score(*test)
+            print_row(
+                name,
+                count,
+                f"{elapsed:.1f}",
+                f"{products:.0f}",
+                model.n_iter_,
+                f"{model.gap_:.4f}",
+                f"{score:.4f}",
+            )
 
 
 def defaults(folder):

@@ -183,10 +183,9 @@ class Model(PyTree):
 
 
 def _has_symbolic_length(X: Rows) -> bool:
-    leaves = [X] if isinstance(X, list) else jax.tree.leaves(X)
-    return isinstance(leaves[0], jax.core.Tracer) and any(
-        map(jax.export.is_symbolic_dim, leaves[0].shape[:1])
-    )
+    leaves = [] if isinstance(X, list) else jax.tree.leaves(X)
+    lengths = (length for leaf in leaves if isinstance(leaf, jax.core.Tracer) for length in leaf.shape[:1])
+    return any(map(jax.export.is_symbolic_dim, lengths))
 
 
 def _in_fixed_runs(model: Model, X: Rows) -> jax.Array:

@@ -30,7 +30,7 @@ CASES = [
     ({"n": 100}, "SMO on 100 rows", {"allowed_rounding": 0, "tol": 1e-3}),
     ({"n": 65536}, "SMO on 65,536 rows", {"allowed_rounding": 1e-3, "storage": "recomputed when needed"}),
     ({"n": 65537}, "stochastic steps on 512 centres", {"grows": True, "tol": 1e-2}),
-    ({"n": 40000, "k": 4}, "stochastic steps on 512 centres", {"grows": True}),
+    ({"n": 50000, "k": 4}, "stochastic steps on 512 centres", {"grows": True}),
     ({"n": 20000, "loss": losses.Logistic()}, "Newton's method on 20,000 rows", {"rank": 576}),
     ({"n": 70000, "loss": losses.Logistic()}, "stochastic steps on 512 centres", {"grows": True}),
     ({"n": 900, "k": 3, "loss": losses.MulticlassHinge()}, "moves between classes on 900 rows", {}),

@@ -199,6 +199,9 @@ class KernelMatrix(PyTree):
         `respond` must treat each row on its own. It is called a tile at a time, so that each kernel
         value is formed once for both products.
         """
+        if isinstance(self.kernel, EmbeddingKernel):
+            inner = self._embedded(self.kernel, Selection(rows, len(rows)), self.columns)
+            return inner.round_trip(inner.rows.index, V, respond, per_row)
         if can_fuse(self.hardware, self.kernel, self.X, V):
             whole = Selection(rows, len(rows))
             amounts, notes = respond(self.product(V, whole), per_row)

@@ -9,7 +9,6 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from kernax._runtime.arrays import Array, is_float, on_host
-from kernax._runtime.hardware import Hardware
 from kernax.estimators.classifier import KernelClassifier
 from kernax.estimators.kernel_ridge import KernelRidge
 from kernax.estimators.named_kernels import named_kernel
@@ -25,8 +24,6 @@ from kernax.training.task import class_targets
 # Held-out losses are far noisier than a fit that stops here.
 TRIAL_TOL = 1e-2
 MOST_C, MOST_RIDGE_C = 300.0, 1e6
-# With n_centers="auto", trials use every row wherever a differentiated fit is exact, and else this many.
-TUNING_CENTERS = 2048
 # ε as a share of a small batch's error, which is well above that of the final fit.
 THIN_TUBE = 0.1
 WIDTHS = (".gamma", ".metric")
@@ -86,11 +83,10 @@ class Space(NamedTuple):
         else:
             loss = Hinge() if n_classes else Squared()
         n_centers, centers = getattr(estimator, "n_centers", "all"), getattr(estimator, "centers", None)
-        is_few = len(y) <= Hardware.current().sizes.differentiated_rows
-        is_whole = centers is None and (n_centers == "all" or (n_centers == "auto" and is_few))
+        is_whole = centers is None and n_centers in ("all", "auto")
         options = {
             "solver": "exact" if is_whole else getattr(estimator, "solver", "exact"),
-            "n_centers": "all" if is_whole else TUNING_CENTERS if n_centers == "auto" else n_centers,
+            "n_centers": "all" if is_whole else n_centers,
             "centers": centers,
             "fit_intercept": getattr(estimator, "fit_intercept", True),
             "memory_budget": estimator.memory_budget,

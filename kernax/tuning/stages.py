@@ -33,10 +33,14 @@ class Stages:
         self.rows, self.splits, self.has_closed_form, self.progress = rows, splits, has_closed_form, progress
         self.history: list[dict[str, Any]] = []
 
-    def fold(self, space: Space, split: Split, most: int = MOST_ROWS) -> Fold:
+    def _capped(self, split: Split, most: int) -> Split:
         train, held_out = self.rows.capped(split, most)
+        # In closed form, each held-out row is one of the training rows.
+        return train, split[1][np.isin(split[1], train)] if self.has_closed_form else held_out
+
+    def fold(self, space: Space, split: Split, most: int = MOST_ROWS) -> Fold:
+        train, held_out = self._capped(split, most)
         if self.has_closed_form:
-            train = np.union1d(train, held_out) if len(train) < len(split[0]) else train
             return LeaveOneOut(space, *self.rows.batches(train), np.searchsorted(train, held_out))
         kind = PairwiseFold if isinstance(self.rows.last, SVC) and space.n_classes > 2 else Fold
         return kind(space, *self.rows.batches(train, held_out))
@@ -89,7 +93,7 @@ class Stages:
         """A finalists × splits array."""
         rows, scores = self.rows, []
         for split in self.splits:
-            weights = rows.weights[rows.capped(split, MOST_ROWS)[1]] if np.ptp(rows.weights) else None
+            weights = rows.weights[self._capped(split, MOST_ROWS)[1]] if np.ptp(rows.weights) else None
             fold = self.fold(space, split)
             scores.append([fold.score(point, scoring, weights, rows.classes) for point in finalists])
         return np.transpose(scores)

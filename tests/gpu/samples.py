@@ -11,6 +11,7 @@ KERNELS = {
     "per-feature": lambda d: kernels.RBF(np.linspace(0, 2 / d, d)),
     "exponential": lambda d: kernels.Exponential(d**-0.5),
     "matern": lambda d: kernels.Matern(d**-0.5, nu=2.5),
+    "powered": lambda d: kernels.Mahalanobis(power=1.3).inner.replace(gamma=d**-0.5),
     "sum": lambda d: (
         kernels.Sigmoid(1 / d, coef0=0.0)
         + 2 * kernels.Polynomial(1 / d, degree=1) * kernels.Cosine()
@@ -26,6 +27,7 @@ PRODUCTS = [
     ("rbf", 128, 1),
     ("sum", 20, 1),
     ("exponential", 3, 1),
+    ("powered", 24, 1),
     ("matern", 5, 13),
 ]
 

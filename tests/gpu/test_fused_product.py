@@ -27,6 +27,7 @@ def exact_block(name, X, Z):
         "rbf": np.exp(-(r**2)),
         "per-feature": np.exp(-cdist(X, Z, "sqeuclidean", w=np.linspace(0, 2 / d, d))),
         "exponential": np.exp(-r),
+        "powered": np.exp(-(r**1.3)),
         "matern": (1 + 5**0.5 * r + 5 * r**2 / 3) * np.exp(-(5**0.5) * r),
     }[name]
 
