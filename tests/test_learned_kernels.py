@@ -130,7 +130,7 @@ def test_a_learned_metric_finds_a_slanted_direction_among_heavy_tails(kind, tmp_
 def test_a_metric_that_does_not_help_is_turned_down():
     X = np.random.default_rng(0).normal(size=(120, 3))
     y = np.cos(np.linalg.norm(X, axis=1)) + np.random.default_rng(1).normal(size=120)
-    kernel = GradientSearchCV(KernelRidge(kernel="mahalanobis")).fit(X, y).best_params_["kernel"]
+    kernel = GradientSearchCV(KernelRidge(kernel=Mahalanobis(power=2))).fit(X, y).best_params_["kernel"]
     assert np.ndim(kernel.metric) == 0 and 0 < kernel.power <= 2
 
 

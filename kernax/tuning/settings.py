@@ -1,6 +1,7 @@
 """An estimator's hyperparameters as a point to descend from: their logarithms, and the way back."""
 
 import contextlib
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +28,7 @@ MOST_C, MOST_RIDGE_C = 300.0, 1e6
 # ε as a share of a small batch's error, which is well above that of the final fit.
 THIN_TUBE = 0.1
 WIDTHS = (".gamma", ".metric")
+BUILT_IN_FIELDS, MOST_OWN_FIELDS = (*WIDTHS, ".scale", ".power"), 4
 # A step changes a signed number by this share of what it does a logarithm. There may be a network's worth.
 SIGNED_PACE = 0.3
 
@@ -123,6 +125,10 @@ class Space(NamedTuple):
             {name: log + shift * name.endswith(WIDTHS) for name, log in usual["shared"].items()}
             for shift in ((-1.5, 0, 1.5) if any(name.endswith(WIDTHS) for name in usual["shared"]) else (0,))
         ]
+        # The scale that suits a field of the user's own is unknown, so each is tried farther afield.
+        own = [n for n, log in usual["shared"].items() if not (np.ndim(log) or n.endswith(BUILT_IN_FIELDS))]
+        for name, shift in itertools.product(own[:MOST_OWN_FIELDS], (-3, -1.5, 1.5, 3)):
+            widths.append(usual["shared"] | {name: usual["shared"][name] + shift})
         return [self.start(), *(usual | {"shared": shared} for shared in widths)]
 
     def bounded(self, point: Point, loss: float = 0.0) -> Point:

@@ -59,7 +59,10 @@ class Stages:
             descent.descend, space, progress=self.progress, history=self.history
         )
 
-        start = _best_on(first_folds[0], space.candidates())
+        some = first_folds[0].train.X[:2]
+        start = _best_on(
+            first_folds[0], [space.valid_part(own, space.start(), some) for own in space.candidates()]
+        )
         n_shared = n_steps // 4 if has_stages else n_steps
         point = shared = start
         if judge or not has_metric:

@@ -27,8 +27,9 @@ from kernax.solvers.sgd.steps import Round, SGDState, Spell
 MAX_EPOCHS = 1024
 # Most fits at moderate C end within this, and so pay for only one preconditioner.
 FIRST_ROUND = 8
-# A round goes on for up to this many times its length while the gap is within this many times `tol`.
-EXTENSION, NEARLY = 3, 8
+# While the gap is within `NEARLY` times `tol`, a new preconditioner any wider than `CHEAP_WIDTH` would cost
+# more than the epochs that are left. The round then goes on, for up to `EXTENSION` times its length.
+NEARLY, CHEAP_WIDTH, EXTENSION = 8, 512, 3
 # It takes this many epochs to see how far the scores move.
 FIRST_SPELL = 3
 # Where the penalty is all the curvature there is, an epoch's steps add up to this many of Newton's,
@@ -90,6 +91,7 @@ def solve_sgd(
 def _run_spells(solver: Round, search: Search, progress: Progress) -> Search:
     first = on_host(search.state.status.n_iter)
     last = first + namespace(first).maximum(first, FIRST_ROUND)
+    extension = EXTENSION if solver.risk.basis.factor_width > CHEAP_WIDTH else 1
 
     def run_spell(search: Search) -> Search:
         own = solver.replace(spell=_next_spell(solver, search))
@@ -102,8 +104,7 @@ def _run_spells(solver: Round, search: Search, progress: Progress) -> Search:
 
     def is_over(search: Search) -> Array:
         is_finished, (gap, epoch, _) = on_host((search.state.is_finished, search.state.status))
-        # A new preconditioner would cost more than the few epochs that are left.
-        is_nearly_done = (gap <= NEARLY * on_host(solver.tol)) & (epoch < EXTENSION * last)
+        is_nearly_done = (gap <= NEARLY * on_host(solver.tol)) & (epoch < extension * last)
         return is_finished | ((epoch >= last) & ~is_nearly_done)
 
     return repeat(run_spell, search, is_over, progress)
