@@ -30,6 +30,8 @@ from kernax.training.task import Options, Task
 
 # A model on centres keeps this many rows for its standard deviations, which with more rows are mostly noise.
 EVIDENCE_PER_CENTER, LEAST_EVIDENCE = 8, 18432
+# Long rows are kept to this many numbers, unless the centres need more.
+EVIDENCE_ENTRIES = 2**20
 
 
 @with_parameters
@@ -70,9 +72,8 @@ class RidgeEstimator(MultiOutputMixin, RegressorMixin, KernelEstimator):
         """What standard deviations need. Their factors are made only when they are first asked for."""
         task, plan, solution, _ = fit
         order, y, n_rows = task.order, task.y, len(task.order.kept)
-        some = slice(
-            max(EVIDENCE_PER_CENTER * plan.size, LEAST_EVIDENCE) if plan.basis == BasisKind.CENTERS else None
-        )
+        least = min(LEAST_EVIDENCE, EVIDENCE_ENTRIES // task.source.row_length)
+        some = slice(max(EVIDENCE_PER_CENTER * plan.size, least) if plan.basis == BasisKind.CENTERS else None)
         weights = order.weights[some] * (order.weights.sum() / order.weights[some].sum())
         if solution.dual is None:  # only the total is known, which the targets share by their variances
             moments = 2 * solution.objective * y.var(0) / (y.var(0).sum() or 1)
