@@ -97,7 +97,8 @@ def race(name, folder, has_one_peer):
     rivals = peers_for(case)[: 1 if has_one_peer else None] if case.has_peers else []
     reference = stored_reference(name, folder) if case.estimator in ("SVC", "SVR") else None
     if reference is None and rivals and case.estimator != "KernelClassifier":
-        reference = finished[REFERENCE] = run(name, *REFERENCE, folder)
+        oracle = rivals[0] if has_one_peer else REFERENCE
+        reference = finished[oracle] = run(name, *oracle, folder)
     count_is_open = case.estimator in ("SVC", "SVR") and has_repeats(case, folder)
     accurate = []
     for peer in rivals:

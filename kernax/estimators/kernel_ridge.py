@@ -71,7 +71,7 @@ class RidgeEstimator(MultiOutputMixin, RegressorMixin, KernelEstimator):
     def _keep_evidence(self, fit: Fit, X: Any) -> None:
         """What standard deviations need. Their factors are made only when they are first asked for."""
         task, plan, solution, _ = fit
-        order, y, n_rows = task.order, task.y, len(task.order.kept)
+        order, y, n_rows = task.order, np.asarray(task.y), len(task.order.kept)
         least = min(LEAST_EVIDENCE, EVIDENCE_ENTRIES // task.source.row_length)
         some = slice(max(EVIDENCE_PER_CENTER * plan.size, least) if plan.basis == BasisKind.CENTERS else None)
         weights = order.weights[some] * (order.weights.sum() / order.weights[some].sum())
@@ -81,7 +81,7 @@ class RidgeEstimator(MultiOutputMixin, RegressorMixin, KernelEstimator):
             moments = np.vecdot(y - self.fit_intercept * y.mean(0), solution.dual, axis=0)
         self.amplitude_ = (np.maximum(moments, 0) / n_rows).reshape(task.score_shape)[()]
         self._penalties = np.broadcast_to(1 / task.C, y.shape[1]).copy()
-        vars(self).pop("_posteriors", None)
+        self.__dict__.pop("_posteriors", None)
         self._evidence: Any = None
         if plan.basis == BasisKind.FEATURES:
             self._evidence = (self.X_fit_, order.spread(order.weights[:, None])[:, 0])

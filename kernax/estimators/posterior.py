@@ -48,7 +48,8 @@ class OnRows:
         self._most = max(min(CHUNK_ROWS - 1, budget // (8 * COPIES * bucket(self.source.size))), 1)
         self.factor: Cholesky | None = None
         noise, (_, error, _) = self.alpha / evidence.weights, self.source.float32_errors
-        for dtype in [FLOAT32, FLOAT64] if noise.min() >= LEAST_NOISE * error else [FLOAT64]:
+        dtypes: list[np.dtype] = [FLOAT32, FLOAT64] if noise.min() >= LEAST_NOISE * error else [FLOAT64]
+        for dtype in dtypes:
             if dtype.itemsize * bucket(len(noise)) ** 2 > budget:
                 break
             matrix = self.source.matrix(dtype)

@@ -50,10 +50,12 @@ def follow_optimum(
         jitter = 2 * len(own) * jnp.finfo(own.dtype).eps * jnp.diag(jnp.diag(own))
         projection = jnp.linalg.solve(own + jitter, across.T)
     weights = np.ones(n_rows) if weights is None else weights
-    data = jax.tree.map(
+    loss, y, weights, C = jax.tree.map(
         lambda leaf: jnp.asarray(leaf, across.dtype), (loss, y, weights[:, None], jnp.minimum(C, LARGEST_C))
     )
-    found = _follow(across, projection, *data, coef, intercept, dual, fit_intercept, plan.is_exact)
+    found = _follow(
+        across, projection, loss, y, weights, C, coef, intercept, dual, fit_intercept, plan.is_exact
+    )
     return [found[0].T if plan.basis == BasisKind.FEATURES else found[0], *found[1:]]
 
 

@@ -204,14 +204,15 @@ class _Rule(NamedTuple):
 
         @attached.defjvp
         def derive(primals: tuple, tangents: tuple) -> tuple[Result, Result]:
-            return attached(*primals), self._push_forward(*primals, tangents[0])
+            return attached(*primals), self._push_forward(primals[0], primals[1], tangents[0])
 
         plain.defjvp(lambda primals, tangents: derive((*primals, solved(*primals)), tangents))
         return plain(values)
 
     def _push_forward(self, values: Values, found: Found, tangents: Values) -> Result:
         places = [place for place, value in values.items() if is_float(value)]
-        constants, layout = jax.tree.flatten((values, found))
+        constants = jax.tree.leaves((values, found))
+        layout: Any = jax.tree.structure((values, found))
 
         def follow(constants: list[Array], floats: list[Array]) -> list[Array]:
             values, (result, residuals) = layout.unflatten(constants)

@@ -41,7 +41,7 @@ class Stages:
     def fold(self, space: Space, split: Split, most: int = MOST_ROWS) -> Fold:
         train, held_out = self._capped(split, most)
         if self.has_closed_form:
-            return LeaveOneOut(space, *self.rows.batches(train), np.searchsorted(train, held_out))
+            return LeaveOneOut(space, self.rows.batches(train)[0], np.searchsorted(train, held_out))
         kind = PairwiseFold if isinstance(self.rows.last, SVC) and space.n_classes > 2 else Fold
         return kind(space, *self.rows.batches(train, held_out))
 
@@ -69,10 +69,7 @@ class Stages:
             point = shared = descend(first_folds, start, n_shared, SHARED_RATE, per_feature=False)
         if has_metric:
             richer, point = self._learn_metric(space, tuning, n_steps)
-            losses = judge and self.fold(richer, judge, JUDGED_ROWS).losses(point)
-            if not judge or descent.is_clear_gain(
-                losses, self.fold(space, judge, JUDGED_ROWS).losses(shared)
-            ):
+            if not judge or self._metric_wins(judge, (richer, point), (space, shared)):
                 return richer, [point]
         elif has_stages:
             point = descend(folds, point, n_steps - n_shared, FEATURE_RATE, per_feature=True)
@@ -80,6 +77,10 @@ class Stages:
             point = descend(folds, shared, n_shared, SHARED_RATE / 2, per_feature=False)
         # With an indefinite kernel the held-out loss has poles, so a descent can end worse than it began.
         return space, [point] if space.kernel.positive_definite else [point, start]
+
+    def _metric_wins(self, judge: Split, *rivals: tuple[Space, Point]) -> bool:
+        losses = (self.fold(space, judge, JUDGED_ROWS).losses(point) for space, point in rivals)
+        return descent.is_clear_gain(*losses)
 
     def _learn_metric(self, space: Space, tuning: list[Split], n_steps: int) -> tuple[Space, Point]:
         # A batch cannot be left out of itself, so leaving one out becomes five folds.

@@ -176,7 +176,7 @@ def _next_round(
         risk.typical_residual * risk.typical_pull * risk.cost.sum(), risk.typical_pull * risk.cost.max()
     )
     solver = Round(
-        risk=None,
+        risk=risk,
         optimizer=Optimizer(preconditioner, unit, optimizer),
         stiffness=stiffness,
         dual_step=shape[:, None] * level,
@@ -194,7 +194,9 @@ def _next_round(
         optimizer_state=solver.optimizer.start(state.current),
         age=jnp.minimum(state.age, 1),  # so the averages start afresh
     )
-    return solver, search._replace(state=state, radius=radius, last_gap=gap, caution=caution)
+    return solver.replace(risk=None), search._replace(
+        state=state, radius=radius, last_gap=gap, caution=caution
+    )
 
 
 @compiled()
