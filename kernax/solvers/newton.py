@@ -179,23 +179,25 @@ def _linearize(
     dual_coef, (curvature, v) = cost * loss.pull(problem.y, scores), loss.curvature(problem.y, scores)
     root, shortfall = HessianRoot(jnp.sqrt(cost * jnp.maximum(curvature, 0)), v), dual_coef - coef
     image = matrix.symmetric_product(shortfall)
-    stiffness = jnp.sum(root.scale**2 * (1 - v**2), axis=0)
-    excess = jnp.abs(jnp.sum(shortfall * image)) + problem.fit_intercept * jnp.sum(
-        ratio(dual_coef.sum(0) ** 2, stiffness)
-    )
+    curvatures, diagonal = root.scale**2 * (1 - v**2), jnp.abs(matrix.diagonal(matrix.rows.index))
+    stiffness, trace = curvatures.sum(0), diagonal @ curvatures
+    # The kernel's terms can make up for a change of intercept, which leaves it at least this curvature.
+    intercept_excess = ratio(dual_coef.sum(0) ** 2 * (1 + trace), stiffness).sum()
+    excess = jnp.abs(jnp.sum(shortfall * image)) + problem.fit_intercept * intercept_excess
     gap = jnp.sqrt(jnp.where(excess == 0, 0, excess / 2 / objective))
     # Rounding in the scores adds this much to the gap, and no step can remove it.
-    magnified = stiffness + jnp.abs(matrix.diagonal(matrix.rows.index)) @ root.scale**4
+    magnified = stiffness + diagonal @ root.scale**4
     noise = jnp.sqrt(ratio(rounding(matrix.entry_error, coef) ** 2 @ magnified, 2 * objective))
 
-    constant = problem.fit_intercept * ratio(1e3, stiffness.mean())
+    constant = problem.fit_intercept * ratio(1e3 + trace.mean(), stiffness.mean())
     # A residual ρ costs the step at most ½‖ρ‖² of its gain. All columns form one system.
     reference = jnp.sqrt(jnp.minimum(jnp.minimum(objective, excess), iterate.gain))
+    # But it leaves ρᵀSᵀKSρ in the next gap, so a stiffer problem needs a closer solve.
+    closeness = 0.1 / jnp.sqrt(100 + trace.sum())
     is_over = gap <= jnp.maximum(tol, noise)
     limit = jnp.where(is_over, 1, 1000)
-    solver = ConjugateGradients(
-        System(None, root, constant), _invert(factor, root, constant), reference, 1e-3, limit, is_joint=True
-    )
+    system, inverse = System(None, root, constant), _invert(factor, root, constant)
+    solver = ConjugateGradients(system, inverse, reference, closeness, limit, is_joint=True)
     rhs = root.transposed(image + constant * dual_coef.sum(0))
     iterate = iterate._replace(
         objective=objective, gap=jnp.maximum(gap, noise), gain=jnp.where(is_over, 0, iterate.gain)
