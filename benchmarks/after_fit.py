@@ -19,8 +19,8 @@ def warm(action):
 
 
 def error_bars(folder):
-    print("\n| Data | kernax (s) | scikit-learn (s) | Largest difference | In the tuned 90% interval |")
-    print("|---|--:|--:|--:|--:|")
+    print("\n| Data | kernax (s) | scikit-learn (s) | Largest difference | Covered, RBF | Mahalanobis |")
+    print("|---|--:|--:|--:|--:|--:|")
     for name in "kin40k", "california":
         if is_available(name, folder):
             print_row(name, *_error_bars(*load(Case(name, "SVR", {}, rows=10000), folder)))
@@ -32,10 +32,15 @@ def _error_bars(X, y, X_test, y_test):
     process = GaussianProcessRegressor(kernels.RBF(2.0), alpha=0.05, optimizer=None)
     (_, spread), their_time = warm(lambda: process.fit(X, y).predict(new, return_std=True))
     theirs = np.sqrt(y @ process.alpha_ / len(y) * (spread**2 + 0.05))
-    tuned = kernax.GradientSearchCV(kernax.KernelRidge(kernel="mahalanobis")).fit(X, y)
+    covered = [f"{_coverage(kernel, X, y, X_test, y_test):.1%}" for kernel in ("rbf", "mahalanobis")]
+    return f"{our_time:.1f}", f"{their_time:.1f}", f"{np.abs(ours / theirs - 1).max():.0e}", *covered
+
+
+def _coverage(kernel, X, y, X_test, y_test):
+    """The share of test rows in the nominal 90% interval, after tuning."""
+    tuned = kernax.GradientSearchCV(kernax.KernelRidge(kernel=kernel)).fit(X, y)
     mean, std = tuned.predict(X_test, return_std=True)
-    covered = np.mean(np.abs(y_test - mean) < 1.645 * std)
-    return f"{our_time:.1f}", f"{their_time:.1f}", f"{np.abs(ours / theirs - 1).max():.2%}", f"{covered:.1%}"
+    return np.mean(np.abs(y_test - mean) < 1.645 * std)
 
 
 def labels(folder):
