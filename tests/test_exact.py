@@ -103,7 +103,9 @@ def test_newton_matches_logistic_regression(n_classes, C):
     model = KernelClassifier("logistic", solver="exact", gamma=GAMMA, C=C).fit(X, y)
     design = features(X, X, GAMMA)
     expected = (
-        LogisticRegression(alpha=1 / C, solver="newton-cholesky", tol=1e-10).fit(design, y).predict_proba(design)
+        LogisticRegression(alpha=1 / C, solver="newton-cholesky", tol=1e-10)
+        .fit(design, y)
+        .predict_proba(design)
     )
     assert_allclose(model.predict_proba(X), expected, atol=2e-3)
     assert model.n_iter_ < 30
@@ -179,6 +181,8 @@ def test_the_intercept_settles_under_weak_regularisation(C):
     X = rng.normal(size=(600, 3))
     y = np.sum(X**2, axis=1) + rng.normal(size=600) > 3
     model = KernelClassifier(loss="logistic", C=C, gamma=0.3, solver="exact").fit(X, y)
-    reference = LogisticRegression(alpha=1 / C, solver="newton-cholesky", tol=1e-12).fit(features(X, X, 0.3), y)
+    reference = LogisticRegression(alpha=1 / C, solver="newton-cholesky", tol=1e-12).fit(
+        features(X, X, 0.3), y
+    )
     assert model.converged_ and model.n_iter_ < 40
     assert_allclose(model.intercept_, reference.intercept_, rtol=0.01)

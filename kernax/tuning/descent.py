@@ -75,9 +75,8 @@ def learn_metric(
         history.append({"stage": "metric", "split": None, "loss": learner.error / 2, "params": parameters})
         progress.display.note(f"held-out loss {learner.error / 2:.4g}")
 
-    learner = MetricLearner(
-        [(as_columns(fold.train), as_columns(fold.held_out)) for fold in folds], space.seed
-    )
+    splits = [(as_columns(fold.train), as_columns(fold.held_out)) for fold in folds]
+    learner = MetricLearner(splits, bool(space.n_classes), space.seed)
     progress.begin_stage("learning the metric", None)
     learner.run(METRIC_STEPS * n_steps, progress, record)
     progress.end_stage()

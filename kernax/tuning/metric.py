@@ -1,7 +1,8 @@
 """Learning a Mahalanobis kernel from small batches, whatever the number of rows.
 
 Each step fits ridge to a batch of a split's training rows, and differentiates its error on a batch of the
-held-out ones. Classes count as one-hot targets.
+held-out ones. Classes are fitted as one-hot targets and judged by the cross-entropy of a softmax, since
+squared errors would mostly measure the rows that are already classed rightly.
 """
 
 from collections.abc import Callable, Sequence
@@ -92,7 +93,7 @@ def _alpha(parameters: Parameters) -> Array:
     return LEAST_ALPHA + jnp.exp(parameters["alpha"])
 
 
-def _held_out_error(kernel: Mahalanobis, alpha: Array, train: Sample, held_out: Sample) -> Array:
+def _predictions(kernel: Mahalanobis, alpha: Array, train: Sample, held_out: Sample) -> Array:
     rows, centers = kernel.embed_pair(jnp.vstack([train.X, held_out.X]), train.X)
     # Inner products are a little coarser than differences, and far quicker to differentiate.
     own, across = jnp.split(EuclideanKernel.__call__(kernel.inner, rows, centers), [len(centers)])  # type: ignore[arg-type]
@@ -105,8 +106,7 @@ def _held_out_error(kernel: Mahalanobis, alpha: Array, train: Sample, held_out: 
         lambda _, b: cho_solve((factor, True), b),
         symmetric=True,
     )
-    misses = held_out.y - mean - across @ (scale * solved)
-    return jnp.average(jnp.sum(misses**2, axis=1), weights=held_out.weights)
+    return mean + across @ (scale * solved)
 
 
 def _optimizer(rate: Array) -> Any:
@@ -123,10 +123,14 @@ def _step(
     n_rows: Array,
 ) -> tuple[Parameters, Any, Array]:
     def objective(own: Parameters) -> tuple[Array, Array]:
-        error = _held_out_error(frame.kernel(own), _alpha(own), *batches)
-        # The error's logarithm has no units, and weighs against the prior as a likelihood does.
+        (_, y, weights), predictions = batches[1], _predictions(frame.kernel(own), _alpha(own), *batches)
+        loss = error = jnp.average(jnp.sum((y - predictions) ** 2, axis=1), weights=weights)
+        if "sharpness" in own:
+            entropies = optax.softmax_cross_entropy(jnp.exp(own["sharpness"]) * predictions, y > 0)
+            loss = jnp.average(entropies, weights=weights) + 1 / n_rows  # separable classes would reach 0
+        # The loss's logarithm has no units, and weighs against the prior as a likelihood does.
         prior = sum(jnp.sum((own[name] / spread) ** 2) for name, spread in PRIOR_SPREADS.items())
-        return jnp.log(error) + prior / n_rows, error
+        return jnp.log(loss) + prior / n_rows, error
 
     gradient, error = jax.grad(objective, has_aux=True)(parameters)
     gradient = jax.tree.map(lambda leaf: jnp.nan_to_num(leaf, posinf=0, neginf=0), gradient)
@@ -139,17 +143,18 @@ def _step(
 class MetricLearner:
     """`splits` hold training and held-out rows, with a column in y for each target or class."""
 
-    def __init__(self, splits: Sequence[tuple[Sample, Sample]], seed: int) -> None:
+    def __init__(self, splits: Sequence[tuple[Sample, Sample]], has_classes: bool, seed: int) -> None:
         self.splits, self.random = splits, np.random.default_rng(seed)
         first = splits[0][0]
         self.frame = Frame.of(first.X[first.weights > 0])
-        self.y_origin, self.y_unit = first.y.mean(0), np.mean(first.y.var(0)) ** 0.5 or 1
+        self.y_origin = 0 if has_classes else first.y.mean(0)
+        self.y_unit = np.mean(first.y.var(0)) ** 0.5 or 1
         self.mean_weight = np.mean(first.weights, where=first.weights > 0)
         self.n_rows = sum(np.count_nonzero(held_out.weights) for _, held_out in splits)
         self.lengths = [
             min(bucket(max(len(rows.y) for rows in side)), BATCH_ROWS) for side in zip(*splits, strict=True)
         ]
-        self.parameters = self.frame.start()
+        self.parameters = self.frame.start() | ({"sharpness": np.float32(0.3)} if has_classes else {})
         self.error = self.y_unit**2
         """The mean squared error of the last few steps."""
 
