@@ -39,7 +39,7 @@ def true_objective(model, loss, X, y):
 @pytest.mark.parametrize("C", [1e-3, 10.0])
 def test_blocks_of_centres_reach_the_objective_of_whole_matrices(C, resize):
     X, y = classification(6000, d=5)
-    model = KernelClassifier(C=C, gamma=0.5, n_centers=500, max_iter=100, random_state=0)
+    model = KernelClassifier(C=C, gamma=0.5, n_centers=500, max_iter=300, random_state=0)
     whole = clone(model).fit(X, y)
     resize(few_centers=64, whole_centers=64, blocks=(64,))
     model.set_params(warm_start=True).fit(X, y)

@@ -136,7 +136,7 @@ def test_probabilities_match_logistic_regression(n_classes):
     X, y = classification(n_classes=n_classes)
     model = KernelClassifier("logistic", gamma=GAMMA, C=3, tol=1e-6, solver="sgd").fit(X, y)
     design = features(X, X, GAMMA)
-    expected = LogisticRegression(C=3, tol=1e-8).fit(design, y).predict_proba(design)
+    expected = LogisticRegression(alpha=1 / 3, tol=1e-8).fit(design, y).predict_proba(design)
     assert_allclose(model.predict_proba(X), expected, atol=2e-3)
     assert not hasattr(KernelClassifier("hinge"), "predict_proba")
 
